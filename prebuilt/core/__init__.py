@@ -1,0 +1,1 @@
+"""Recipes, records and verdicts. Standard library only."""

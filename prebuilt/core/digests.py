@@ -1,0 +1,126 @@
+"""SHA-256 of files, remembered by their stat data as git and ccache do."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import marshal
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from prebuilt.core import cache, files
+
+T = TypeVar("T")
+Stamp = tuple[str, int, int, int, int, int]
+EMPTY = hashlib.sha256().hexdigest()
+# A file changed this recently could change again without its times changing.
+_SETTLE_NS = 2_000_000_000
+_MAX_ENTRIES = 20_000
+
+
+class Content(NamedTuple):
+    digest: str
+    is_pointer: bool = False  # then `digest` is that of the file which Git LFS holds
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def feed(hasher: Any, path: files.StrPath) -> None:
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(files.BLOCK >> 2):
+            hasher.update(block)
+
+
+def of_bytes(paths: Iterable[files.StrPath]) -> str:
+    """Always reads, and takes the bytes as they are."""
+    hasher = hashlib.sha256()
+    for path in paths:
+        feed(hasher, path)
+    return hasher.hexdigest()
+
+
+def _content(paths: list[str]) -> tuple[str, bool]:
+    for path in paths:
+        if os.path.getsize(path) <= files.POINTER_BYTES:
+            with open(path, "rb") as file:
+                oid = files.pointer_oid(file.read())
+            if oid and len(paths) > 1:
+                raise files.PointerError(f"{os.path.basename(path)} is a Git LFS pointer; run git lfs pull")
+            if oid:
+                return oid, True
+    return of_bytes(paths), False
+
+
+def _python_source(paths: list[str]) -> str:
+    with open(paths[0], "rb") as file:
+        return sha256(file.read().replace(b"\r\n", b"\n"))
+
+
+def stamp(path: str) -> Stamp:
+    status = os.stat(path)
+    return path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Digests:
+    """With a `tree`, what is worked out from files is kept between runs; without, every run reads."""
+
+    def __init__(self, tree: files.StrPath | None = None) -> None:
+        self.path = tree and os.path.join(cache.folder(), "stat", sha256(os.fsencode(tree))[:32])
+        saved = self.path and cache.is_private(cache.folder()) and cache.read_entry(self.path)
+        self.known: dict[str, tuple[list[Stamp], Any]] = marshal.loads(saved) if saved else {}
+        self.changed = False
+        self._prefetched: dict[str, tuple[str, bool]] = {}
+
+    def remember(self, kind: str, paths: list[str], compute: Callable[[list[str]], T]) -> T:
+        """`compute(paths)`, unless it is known and none of the files has changed. It returns plain data."""
+        key, stamps = f"{kind} {paths[0]}", [stamp(path) for path in paths]
+        entry = self.known.get(key)
+        if entry and entry[0] == stamps:
+            return entry[1]  # type: ignore[no-any-return]
+        settled = time.time_ns() - _SETTLE_NS
+        value = compute(paths)
+        if all(max(each[4:]) < settled for each in stamps) and stamps == [stamp(path) for path in paths]:
+            self.known.pop(key, None)
+            self.known[key] = stamps, value
+            self.changed = True
+        return value
+
+    def of_parts(self, paths: list[str]) -> Content:
+        return Content(*self._prefetched.pop(paths[0], None) or self.remember("content", paths, _content))
+
+    def knows(self, paths: list[str]) -> bool:
+        return self.known.get(f"content {paths[0]}", [None])[0] == list(map(stamp, paths))
+
+    def prefetch(self, queue: list[list[str]]) -> None:
+        """Hash on every core, for `of_parts` to hand out once. hashlib lets other threads run."""
+        import threading
+
+        pending = iter(queue)
+
+        def work() -> None:
+            for paths in pending:
+                with contextlib.suppress(OSError, files.PointerError):  # `of_parts` will raise it again
+                    self._prefetched[paths[0]] = self.remember("content", paths, _content)
+
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(min(os.cpu_count() or 1, 8))]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def of_input(self, path: str) -> Content:
+        """Line ends in Python source do not count: Python ignores them too."""
+        if path.endswith(".py"):
+            return Content(self.remember("source", [path], _python_source))
+        return self.of_parts(files.parts(path))
+
+    def save(self) -> None:
+        if self.path and self.changed:
+            self.changed = False
+            with contextlib.suppress(OSError):
+                os.makedirs(cache.folder(), mode=0o700, exist_ok=True)
+                cache.write_entry(self.path, marshal.dumps(dict(list(self.known.items())[-_MAX_ENTRIES:])))

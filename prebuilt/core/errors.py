@@ -1,0 +1,46 @@
+"""Failures that are told to the user as text, never as a traceback."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class PrebuiltError(Exception):
+    """The message names the file, the cause and the next step."""
+
+    exit_status = 1
+
+
+class UsageError(PrebuiltError):
+    """Bad arguments, or a file that cannot be read at all."""
+
+    exit_status = 2
+
+
+class NotOnnxError(PrebuiltError):
+    pass
+
+
+def unknown(kind: str, given: str, known: Iterable[str]) -> UsageError:
+    import difflib
+
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(given, choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return UsageError(f"unknown {kind} {given!r}; {hint}")
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> PrebuiltError:
+    return PrebuiltError(f"{purpose} needs {package}: pip install 'scons-prebuilt[{extra}]'")
+
+
+def explain(error: PrebuiltError | OSError) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    import errno
+
+    cure = {errno.ENOSPC: "free some space", errno.ENOENT: "check the path"}.get(
+        error.errno or 0, "check the path and its permissions"
+    )
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror or error}; {cure}, then try again"

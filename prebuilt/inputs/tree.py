@@ -1,0 +1,83 @@
+"""Every record under some paths, assessed from the records alone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from prebuilt.core import check_file, files, recipe, verdict
+from prebuilt.core.digests import Digests
+from prebuilt.core.errors import PrebuiltError, UsageError, explain
+from prebuilt.inputs.assess import Assessment, assess_record, without_outputs
+from prebuilt.inputs.declaration import Declaration, from_record
+from prebuilt.inputs.snapshot import Snapshot
+
+_WORTH_A_THREAD = 4 << 20
+
+
+class Tree(NamedTuple):
+    assessments: list[Assessment]
+    unreadable: list[str]
+
+
+def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = None) -> Tree:
+    """Also settles what a dead build left, where the tree can be written."""
+    found = {os.path.realpath(file): file for path in paths for file in check_file.find(path)}
+    snapshot, unreadable = Snapshot(digests), []
+    declared: list[tuple[Declaration, check_file.Record]] = []
+    for real, file in found.items():
+        folder = os.path.dirname(real)
+        try:
+            if Snapshot(digests).has_stage(folder):
+                from prebuilt.core import stage
+
+                stage.sweep(folder)
+            checks = check_file.CheckFile(file)
+        except (PrebuiltError, OSError) as error:
+            unreadable.append(explain(error))
+            continue
+        for name in checks.names():
+            try:
+                record = checks.get(name)
+            except UsageError as error:
+                unreadable.append(str(error))
+                continue
+            assert record
+            declaration = from_record(folder, record)
+            declared.append((declaration._replace(tinygrad=tinygrad) if tinygrad else declaration, record))
+
+    _hash_large_files(declared, digests)
+    assessments = [_with_plugin_versions(assess_record(d, record, snapshot)) for d, record in declared]
+    steps = {a.declaration.path(name) for a in assessments for name in a.facts.vouched if name.endswith(".onnx")}
+    for index, each in enumerate(assessments):
+        if dropped := {name for name in each.facts.outputs if os.path.join(each.declaration.folder, name) in steps}:
+            assessments[index] = without_outputs(each, dropped)
+    return Tree(assessments, unreadable)
+
+
+def _with_plugin_versions(assessment: Assessment) -> Assessment:
+    """Agree with scons, which would compile again after the built-in compiler's output has changed."""
+    current = {"compiler": recipe.COMPILER_VERSION, "metadata": recipe.EXTRACTOR_VERSION}
+    present = assessment.facts.recipe
+    newer = {part: version for part, version in current.items() if type(present.get(part)) is int}
+    if assessment.verdict.state != verdict.FRESH or newer.items() <= present.items():
+        return assessment
+    facts = assessment.facts._replace(recipe=present | newer)
+    return assessment._replace(facts=facts, verdict=verdict.judge(assessment.record, facts))
+
+
+def _hash_large_files(declared: list[tuple[Declaration, check_file.Record]], digests: Digests) -> None:
+    """On every core, largest first. The assessments then find the digests known."""
+    pending = []
+    for declaration, record in declared:
+        paths = [os.path.join(declaration.folder, name) for name in record.outputs]
+        for path in paths + [declaration.path(name) for name in recipe.inputs(record.recipe, "onnx", "external")]:
+            try:
+                parts = files.parts(path)
+                if (size := sum(map(os.path.getsize, parts))) > _WORTH_A_THREAD and not digests.knows(parts):
+                    pending.append((size, parts))
+            except (PrebuiltError, OSError):
+                continue  # the assessment will say
+    if len(pending) > 1:
+        digests.prefetch([parts for _, parts in sorted(pending, reverse=True)])
