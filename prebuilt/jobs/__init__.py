@@ -1,0 +1,1 @@
+"""Builds without SCons: decide, run the job in child processes, install."""

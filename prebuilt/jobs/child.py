@@ -1,0 +1,119 @@
+"""Runs worker tasks and the host's scripts for one record, with one log, and explains their failures."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from prebuilt.core import flags
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.protocol import NOTICE, PHASE
+from prebuilt.jobs import process
+from prebuilt.jobs.console import Console
+from prebuilt.jobs.environment import Environment
+
+_TAIL_LINES = 12
+
+
+class ChildFailed(PrebuiltError):
+    """The child crashed, rather than refused with a reason."""
+
+    def __init__(self, what: str, cause: str, details: str) -> None:
+        super().__init__(f"{what} failed: {cause}\n{details}")
+        self.cause = cause
+
+
+class Child:
+    def __init__(self, name: str, environment: Environment, cwd: str, scratch: Path, console: Console) -> None:
+        self.name, self.environment, self.cwd = name, environment, cwd
+        self.scratch, self.console = scratch, console
+        self.log = Path(environment.cache, "logs", f"{os.path.basename(name)}-{os.urandom(4).hex()}.log")
+        self.log.parent.mkdir(exist_ok=True)
+        self._imported = scratch / "imported"
+        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._in_traceback = False
+
+    def task(self, what: str, task: str, with_flags: flags.Flags | None = None, **request: object) -> Any:
+        """Call a function of prebuilt.worker, named `module.function`. `what` names it in a failure."""
+        request_path, result_path = self.scratch / "request.json", self.scratch / "result.json"
+        request_path.write_text(json.dumps({"task": task, **request}, default=os.fspath))
+        result_path.unlink(missing_ok=True)
+        self.run(what, [sys.executable, "-P", "-m", "prebuilt.worker", request_path, result_path], with_flags)
+        if not result_path.exists():
+            raise self.failure(what, "it ended without a result")
+        result = json.loads(result_path.read_text())
+        if "crash" in result:
+            raise self.failure(what, result["crash"])
+        if "error" in result:
+            raise PrebuiltError(f"{what} failed: {result['error']}")
+        return result["value"]
+
+    def run(self, what: str, command: Sequence[str | Path], with_flags: flags.Flags | None = None) -> None:
+        words = list(map(str, command))
+        self._tail.clear()
+        with self.log.open("ab", buffering=0) as log:
+            log.write(os.fsencode(f"$ {flags.spell(self.environment.flags)} {' '.join(words)}\n"))
+
+            def on_line(line: bytes) -> None:
+                log.write(line + b"\n")
+                self._show(line.decode(errors="replace"))
+
+            variables = self.environment.for_child(str(self._imported), with_flags)
+            status = process.run(words, self.cwd, variables, on_line, self.console.tick)
+        if status:
+            raise self.failure(what, self._cause(status))
+
+    def _show(self, line: str) -> None:
+        if line.startswith(PHASE):
+            self.console.phase(self.name, line.removeprefix(PHASE))
+        elif line.startswith(NOTICE):
+            self.console.say(f"{self.name}: {line.removeprefix(NOTICE)}")
+        elif line.startswith("Traceback") or (self._in_traceback and line.startswith(" ")):
+            self._in_traceback = True  # its frames stay in the log: its last line says what went wrong
+        elif line.strip():
+            self._in_traceback = False
+            self._tail.append(line[:300])
+
+    def _cause(self, status: int) -> str:
+        number = -status if status < 0 else status - 128  # a shell reports a signal as 128 + its number
+        if number == signal.SIGKILL:
+            return "it was killed, most likely for want of memory; free some, or build with -j1"
+        if number in signal.valid_signals():
+            return f"it died of signal {number} ({signal.strsignal(number)})"
+        last = self._tail[-1].removeprefix("prebuilt: ") if self._tail else "it printed nothing"
+        return f"{last} (exit status {status})"
+
+    def failure(self, what: str, cause: str) -> ChildFailed:
+        tail = "".join(f"  | {line}\n" for line in self._tail)
+        return ChildFailed(what, cause, f"{tail}The full log is {self.log}")
+
+    def imported_files(self) -> set[str]:
+        """Python sources that children have imported, other than tinygrad's and installed ones."""
+        listed = self._imported.read_bytes() if self._imported.exists() else b""
+        return {os.fsdecode(path) for path in listed.split(b"\0") if path}
+
+    def rejected_flags(self) -> str:
+        """After a crash: the flags without which tinygrad starts, if it does not start with them."""
+        given = self.environment.flags
+        if not self.environment.package or (failed := self._probe(given)) is None:
+            return ""
+        suspects = [name for name in given if re.search(rf"\b{name}=", failed.partition(" use ")[0])]
+        if not suspects:
+            fallback = {"DEV": "CPU"}
+            without = {name: fallback | {k: v for k, v in given.items() if k != name} for name in given}
+            suspects = [name for name in given if without[name] != given and self._probe(without[name]) is None]
+        return flags.spell({name: given[name] for name in suspects})
+
+    def _probe(self, with_flags: flags.Flags) -> str | None:
+        try:
+            self.task("starting tinygrad", "probe.probe", with_flags, compute=True)
+        except ChildFailed as failure:
+            return failure.cause
+        return None

@@ -1,0 +1,56 @@
+"""Why a build that is not fresh may not, or cannot, be made here."""
+
+from __future__ import annotations
+
+import os
+
+from prebuilt.core import flags, machine, pickles, recipe, verdict
+from prebuilt.inputs.assess import Assessment
+
+UNTOUCHED = "The committed files are untouched."
+
+
+def other_device(found: Assessment) -> str:
+    """Advice, if the outputs on disk are for another device than the declared one."""
+    record, declared = found.record, recipe.target(found.facts.recipe)
+    present = {name: output for name, output in found.facts.outputs.items() if output != verdict.Output()}
+    if "tinygrad" not in found.facts.recipe or not present or found.verdict.state == verdict.FRESH:
+        return ""
+    targets = set()
+    for name, output in present.items():
+        if record and (output.digest == record.outputs.get(name) or not output.digest):
+            targets.add(record.target)
+        elif name.endswith(".pkl") and output.parts:
+            targets.add(pickles.target_of(list(output.parts)))
+    if not declared:  # tinygrad will choose, among the devices that this machine has
+        targets = {target for target in targets if not machine.has_gpu(target.partition(":")[0])}
+    if not (others := sorted(targets - {"", declared})):
+        return ""
+    folder = os.path.basename(found.declaration.folder)
+    beside = flags.profile_of(found.declaration.flags) or declared.lower() or "local"
+    return (
+        f"{found.declaration.label} is built for {others[0]}, not for {declared or 'this machine'}. {UNTOUCHED}\n"
+        f"build beside it with out_dir='{folder}/{beside}', or replace it with scons --prebuilt-replace"
+    )
+
+
+def unknown_inputs(found: Assessment) -> str:
+    """What keeps the recipe from being whole."""
+    absent = [name for name, digest in recipe.inputs(found.facts.recipe).items() if not digest]
+    if found.facts.input_faults:
+        return found.facts.input_faults[0]
+    return f"{', '.join(absent)} is missing; restore it, or build in a source checkout" if absent else ""
+
+
+def in_lfs(found: Assessment, inputs: bool) -> str:
+    names = [name for name, output in found.facts.outputs.items() if output.in_lfs]
+    names += found.facts.pointers if inputs else ()
+    return f"{', '.join(names)} is a Git LFS pointer; run git lfs pull" if names else ""
+
+
+def absent_gpu(found: Assessment) -> str:
+    gpu = flags.needed_gpu(found.declaration.flags) if "tinygrad" in found.facts.recipe else ""
+    if not gpu or machine.has_gpu(gpu):
+        return ""
+    cross = ", or here with profile='qcom-ir3'" if gpu == "QCOM" else ""
+    return f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}\nbuild it on a machine that has one{cross}"

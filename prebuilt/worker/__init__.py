@@ -1,0 +1,1 @@
+"""Runs in a child process. Only this package imports tinygrad or onnxruntime, or unpickles."""

@@ -1,0 +1,31 @@
+"""`python -m prebuilt.worker REQUEST RESULT`: run one task, from a JSON request to a JSON result."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import sys
+import traceback
+from pathlib import Path
+
+from prebuilt.core.errors import PrebuiltError
+
+
+def main(request_path: str, result_path: str) -> int:
+    gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
+    request = json.loads(Path(request_path).read_text())
+    module, function = request.pop("task").rsplit(".", 1)
+    try:
+        result = {"value": getattr(importlib.import_module(f"prebuilt.worker.{module}"), function)(**request)}
+    except PrebuiltError as error:
+        result = {"error": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        result = {"crash": f"{type(error).__name__}: {error}"}
+    Path(result_path).write_text(json.dumps(result))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""tinygrad's real QCOM runtime on a machine without the GPU."""

@@ -1,0 +1,94 @@
+"""Unpickles an output, and checks a model against its metadata."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from prebuilt.core import pickles
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.files import open_joined
+from prebuilt.worker import compat
+
+_METADATA_KEYS = ("model_checkpoint", "output_slices", "input_shapes", "output_shapes")
+
+
+def unpickle(path: str) -> Any:
+    with open_joined(path) as file:
+        try:
+            return pickles.load(file)
+        except PrebuiltError:
+            raise
+        except Exception as error:
+            raise PrebuiltError(
+                f"it does not load on this tinygrad ({type(error).__name__}: {error}); "
+                "it was probably made with another tinygrad, so compile it again"
+            ) from None
+
+
+def captured_jits(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each JIT in a pickle, by its place: compile_modeld saves a dict of them."""
+    if getattr(value, "captured", None) is not None:
+        yield name, value.captured
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from captured_jits(item, f"{name}[{key!r}]")
+
+
+def read_metadata(path: str) -> dict[str, Any]:
+    metadata = unpickle(path)
+    if not isinstance(metadata, dict) or not all(key in metadata for key in _METADATA_KEYS[1:]):
+        raise PrebuiltError(f"its metadata is not a dict of {', '.join(_METADATA_KEYS)}; check the metadata script")
+    return metadata
+
+
+def check_inputs(captured: Any, metadata: dict[str, Any], dtypes: dict[str, str]) -> None:
+    """`dtypes` is what the ONNX declared, where that is known: the metadata has no types."""
+    expected, listed = compat.expected_inputs(captured), metadata["input_shapes"]
+    # The host's script also lists weights that an old exporter declared as inputs.
+    required = set(dtypes or listed)
+    if set(expected) != required or not required <= set(listed):
+        raise PrebuiltError(
+            f"it takes the inputs {sorted(expected, key=str)}, but its metadata lists {sorted(listed)}; "
+            "compile both again"
+        )
+    for name, (shape, dtype, _) in expected.items():
+        wanted = tuple(size or 1 for size in listed[name])
+        if shape and shape != wanted:
+            raise PrebuiltError(
+                f"its input {name} has the shape {shape}, but its metadata says {wanted}; compile both again"
+            )
+        declared = dtypes.get(str(name), numpy_name(dtype))
+        if numpy_name(dtype) not in (declared, declared.replace("float16", "float32")):
+            raise PrebuiltError(
+                f"its input {name} is {numpy_name(dtype)}, but the model's is {declared}; compile it again"
+            )
+
+
+def numpy_name(dtype: Any) -> str:
+    import numpy as np
+
+    return str(np.dtype(dtype.fmt).name) if dtype.fmt else str(dtype.name)
+
+
+def check_launches(captured: Any) -> None:
+    """Have the device's own loader parse each kernel, and hold its launch size to the loader's limit."""
+    for kernel, program in compat.load_programs(captured):
+        limit = getattr(program, "max_threads", None)
+        if limit and kernel.local_size and math.prod(kernel.local_size) > limit:
+            raise PrebuiltError(
+                f"its kernel {kernel.name} has the work group {kernel.local_size}, "
+                f"over the limit of {limit} threads; compile it again"
+            )
+
+
+def load_check(path: str, metadata: str | None, dtypes: dict[str, str]) -> int:
+    jits = dict(captured_jits(unpickle(path)))
+    for captured in jits.values():
+        check_launches(captured)
+    if metadata:
+        if "" not in jits:
+            raise PrebuiltError("it does not hold a captured TinyJit; compile it again")
+        check_inputs(jits[""], read_metadata(metadata), dtypes)
+    return len(jits)

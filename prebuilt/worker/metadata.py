@@ -1,0 +1,53 @@
+"""The built-in metadata extractor."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+import pickle
+from typing import Any
+
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.inputs import onnx
+
+
+class _SlicesOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in (("builtins", "slice"), ("__builtin__", "slice")):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return slice
+
+
+def _is_slice(value: object) -> bool:
+    return isinstance(value, slice) and all(
+        bound is None or type(bound) is int for bound in (value.start, value.stop, value.step)
+    )
+
+
+def output_slices(model: onnx.Model) -> dict[str, slice]:
+    if "output_slices" not in model.properties:
+        name, first = next(iter(model.outputs.items()))
+        return {name: slice(0, math.prod(first.shape) or None)}
+    try:
+        slices = _SlicesOnly(io.BytesIO(base64.b64decode(model.properties["output_slices"]))).load()
+        if not isinstance(slices, dict) or not all(type(k) is str and _is_slice(v) for k, v in slices.items()):
+            raise ValueError("it holds something else")
+    except Exception as error:
+        raise PrebuiltError(
+            f"the property output_slices must be a base64 pickle of a dict of slices, but {error}; "
+            "export the model again"
+        ) from None
+    return slices
+
+
+def extract(source: str, output: str, input_shapes: dict[str, list[int]]) -> None:
+    model = onnx.read(source)
+    metadata = {
+        "model_checkpoint": model.properties.get("model_checkpoint"),
+        "output_slices": output_slices(model),
+        "input_shapes": {name: tuple(input_shapes.get(name, v.shape)) for name, v in model.inputs.items()},
+        "output_shapes": {name: value.shape for name, value in model.outputs.items()},
+    }
+    with open(output, "wb") as file:
+        pickle.dump(metadata, file, protocol=4)

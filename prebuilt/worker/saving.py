@@ -1,0 +1,72 @@
+"""Writes a captured JIT so that equal models give equal bytes, without its scratch memory."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import pickle
+from typing import IO, Any
+
+from tinygrad.device import Buffer
+from tinygrad.dtype import DType
+from tinygrad.uop.ops import UOp
+
+PROTOCOL = 4
+
+
+def save(jit: Any, path: str) -> None:
+    result = jit.captured.ret
+    outputs = [tensor.uop.base.buffer for tensor in (result.values() if isinstance(result, dict) else [result])]
+    jit.captured.free_intermediates()
+    for buffer in outputs:  # a result is tied to the kernel that writes it only while it has memory
+        fill(buffer.ensure_allocated(), 0)
+    with open(path, "wb") as file:
+        _RepeatablePickler(file).dump(jit)
+
+
+def fill(buffer: Any, byte: int) -> None:
+    buffer.allocator._copyin(buffer._buf, memoryview(bytearray([byte]) * buffer.nbytes))
+
+
+class _RepeatablePickler(pickle.Pickler):
+    """pickle writes a shared object once, so its bytes depend on which equal values are one object.
+
+    That varies with the kernel cache and with the process that lowered a kernel. Here equal values
+    are always one object.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, PROTOCOL)
+        self.by_value: dict[Any, Any] = {}
+        self.by_identity: dict[int, tuple[Any, Any]] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, UOp | Buffer):
+            maker, arguments = value.__reduce_ex__(PROTOCOL)
+            if isinstance(value, Buffer):
+                arguments = (*arguments[:6], min(arguments[6], 1), *arguments[7:])  # a count of live UOps
+            return maker, tuple(map(self._shared, arguments))
+        return NotImplemented
+
+    def _shared(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            return self.by_value.setdefault(value, value)
+        if kind is not tuple and (not dataclasses.is_dataclass(kind) or kind is UOp):
+            return self.by_value.setdefault((kind, repr(value)), value) if isinstance(value, float) else value
+        if id(value) not in self.by_identity:
+            self.by_identity[id(value)] = value, self._rebuilt(value)
+        return self.by_identity[id(value)][1]
+
+    def _rebuilt(self, value: Any) -> Any:
+        if isinstance(value, DType):
+            return self.by_value.setdefault((DType, repr(value)), value)
+        if type(value) is tuple:
+            parts = rebuilt = tuple(map(self._shared, value))
+        else:
+            fields = {f.name: self._shared(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            parts, rebuilt = tuple(fields.values()), copy.copy(value)
+            vars(rebuilt).clear()  # cached properties
+            vars(rebuilt).update(fields)
+        key = type(value), tuple((part,) if type(part) is int else id(part) for part in parts)
+        return self.by_value.setdefault(key, rebuilt)
