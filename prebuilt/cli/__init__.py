@@ -1,0 +1,1 @@
+"""The `prebuilt` command: one module for each subcommand, with `add_arguments` and `run`."""

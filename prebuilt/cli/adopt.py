@@ -1,0 +1,69 @@
+"""Record pickles without compiling them.
+
+A folder: upgrade each old record under it that verifies. A model's .onnx file: record the pickles beside it,
+built by hand. For anything else that an SConscript declares, use scons --prebuilt-adopt.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator
+
+from prebuilt.cli import options
+from prebuilt.core import check_file, files, flags, recipe
+from prebuilt.core.digests import Digests
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.inputs.declaration import Declaration, from_record, standard_model
+from prebuilt.jobs import adopt
+from prebuilt.jobs.console import Console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_paths(parser)
+    parser.add_argument("--refresh", action="store_true", help="renew the old signature of each fresh model")
+    parser.add_argument(
+        "--profile", default="qcom", choices=flags.PROFILES, help="as in the SConscript (default: qcom)"
+    )
+    parser.add_argument("--flags", help="as in the SConscript")
+    parser.add_argument(
+        "--builtin",
+        action="store_true",
+        help="the SConscript names no compiler or metadata_script, though the tree has them",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console, known, status = Console(), Digests(), 0
+    declarations = list(_declarations(arguments))
+    if not declarations:
+        raise PrebuiltError(
+            f"no record under {', '.join(arguments.paths)}; to record hand-built pickles, name the .onnx file"
+        )
+    for declaration in declarations:
+        try:
+            (adopt.refresh if arguments.refresh else adopt.adopt)(declaration, known, console)
+        except PrebuiltError as error:
+            console.warn(str(error))
+            status = max(status, error.exit_status)
+    return status
+
+
+def _declarations(arguments: argparse.Namespace) -> Iterator[Declaration]:
+    def model(folder: str, name: str) -> Declaration:
+        return standard_model(folder, name, arguments.profile, arguments.flags, not arguments.builtin)
+
+    for path in arguments.paths:
+        folder, file = os.path.split(files.whole_name(os.path.abspath(path)))
+        if file.endswith((".onnx", "_tinygrad.pkl")):
+            name = file.removesuffix(".onnx").removesuffix("_tinygrad.pkl")
+            record = check_file.in_folder(folder).get(name) if arguments.refresh else None
+            yield from_record(folder, record) if record else model(os.path.realpath(folder), name)
+            continue
+        for found in check_file.find(path):
+            folder = os.path.dirname(os.path.realpath(found))
+            for record in check_file.CheckFile(found).records():
+                if not record.ours:
+                    yield model(folder, record.name)
+                elif recipe.is_model(record.recipe) or not arguments.refresh:
+                    yield from_record(folder, record)

@@ -1,0 +1,57 @@
+"""Say what this machine can build, by compiling a test kernel for each profile."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+
+from prebuilt.cli import options
+from prebuilt.core import cache, flags, machine
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.jobs import toolchain
+from prebuilt.jobs.child import ChildFailed
+from prebuilt.jobs.standalone import child_for
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_tinygrad(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _row("python", f"{platform.python_version()} on {platform.system()} {machine.architecture()}")
+    for name, install in (("scons", ""), ("numpy", ""), ("onnxruntime", "[qualify]")):
+        _row(name, toolchain.version_of(name) or f"missing: pip install 'scons-prebuilt{install}'")
+    _row("cache", cache.writable_folder())
+    try:
+        package = options.tinygrad_near(os.curdir, arguments.tinygrad)
+    except PrebuiltError as error:
+        _row("tinygrad", f"{error} (reuse and verify of a release work without it)")
+        return 1
+    _row("tinygrad", package)
+    usable = []
+    for profile in flags.PROFILES:
+        try:
+            _row(f"profile {profile}", f"yes: {_try_profile(profile, package)}")
+            usable.append(profile)
+        except PrebuiltError as error:
+            cause = error.cause if isinstance(error, ChildFailed) else str(error)
+            _row(f"profile {profile}", f"no: {cause.splitlines()[0][:200]}")
+    return 0 if usable else 1
+
+
+def _try_profile(profile: str, package: str) -> str:
+    profile_flags, _ = flags.resolve(profile, None)
+    if (gpu := flags.needed_gpu(profile_flags)) and not machine.has_gpu(gpu):
+        raise PrebuiltError(f"this machine has no {gpu} GPU")
+    with child_for("doctor", profile_flags, package) as child:
+        child.environment.require_clang()
+        renderer = child.task("a test kernel", "probe.probe", compute=True)["renderer"]
+        facts = child.environment.facts
+        if child.environment.stand_in:
+            return f"cross-compiles with Mesa {facts['mesa']}, checked through CPU twins"
+        return str(facts["clang"] if "Clang" in renderer else renderer)
+
+
+def _row(label: str, text: str) -> None:
+    print(f"{label:<18}{text}", flush=True)

@@ -1,0 +1,56 @@
+"""Chooses the subcommand, and turns errors into a line of text."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+
+import prebuilt
+from prebuilt.core.errors import PrebuiltError, explain
+
+COMMANDS = {
+    "verify": "check committed pickles against their records",
+    "inspect": "say what is in a pickle",
+    "init": "wire an openpilot tree up",
+    "adopt": "upgrade old records, or record pickles built by hand",
+    "merge": "git merge driver for prebuilt_check.json",
+    "doctor": "say what this machine can build",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or arguments[0] not in COMMANDS:
+        _overview().parse_args(arguments or ["--help"])
+    name = arguments[0]
+    command = importlib.import_module(f"prebuilt.cli.{name}")  # only this one: start-up is most of a verify
+    parser = argparse.ArgumentParser(
+        prog=f"prebuilt {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    command.add_arguments(parser)
+    try:
+        return int(command.run(parser.parse_args(arguments[1:])))
+    except BrokenPipeError:
+        return 1
+    except (PrebuiltError, OSError) as error:
+        sys.stdout.flush()
+        print("\n".join(f"prebuilt: {line}" for line in explain(error).splitlines()), file=sys.stderr)
+        return getattr(error, "exit_status", 2)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="prebuilt",
+        description=prebuilt.__doc__,
+        epilog="Exit status: 0 all good; 1 something is stale, damaged or failed; 2 bad usage or an unreadable file.",
+    )
+    parser.add_argument("--version", action="version", version=f"scons-prebuilt {prebuilt.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

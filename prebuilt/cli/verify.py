@@ -1,0 +1,83 @@
+"""Check every prebuilt_check.json under the paths, from its records alone: no SCons, no compile."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+
+from prebuilt.cli import options
+from prebuilt.core import check_file, recipe, verdict
+from prebuilt.core.digests import Digests
+from prebuilt.core.documents import Json
+from prebuilt.inputs.assess import Assessment
+from prebuilt.inputs.tree import assess_tree
+
+_SCOPE = "checked from the records alone; scons prebuilt-verify also checks the SConscript's declarations"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_paths(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--load", action="store_true", help="also unpickle each output, in a child process")
+    parser.add_argument("--no-cache", action="store_true", help="read every byte, trusting no remembered digest")
+    options.add_tinygrad(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    known = Digests(None if arguments.no_cache else os.path.realpath(arguments.paths[0]))
+    tree = assess_tree(arguments.paths, known, arguments.tinygrad)
+    known.save()
+    assessments = tree.assessments
+    if arguments.load:
+        from prebuilt.jobs.load_check import with_load_check
+
+        assessments = [with_load_check(each) for each in assessments]
+    errors = tree.unreadable
+    if not assessments and not errors:
+        errors = [f"no record under {', '.join(arguments.paths)}; run scons to build, or name another folder"]
+    status = 2 if tree.unreadable else int(bool(errors) or not all(each.verdict.ok for each in assessments))
+    if arguments.json:
+        report = {
+            "ok": not status,
+            "records": list(map(_describe, assessments)),
+            "errors": errors,
+            "scope": _SCOPE,
+        }
+        print(json.dumps(report, indent=2))
+        return status
+    for each in assessments:
+        print(_lines(each))
+    if not all(each.verdict.ok for each in assessments):
+        print("prebuilt: run scons to bring these up to date, and commit what it writes")
+    if assessments:
+        print(f"prebuilt: {_SCOPE}", flush=True)
+    for error in errors:
+        print(f"prebuilt: {error}", file=sys.stderr)
+    return status
+
+
+def _lines(found: Assessment) -> str:
+    judged = found.verdict
+    word = {verdict.FRESH: "OK", verdict.PACKAGED: "OK, packaged"}.get(judged.state, judged.state.upper())
+    details = [
+        *judged.reasons,
+        *(f"absent, so not checked: {name}" for name in judged.unchecked),
+        *judged.notes,
+    ]
+    label = os.path.relpath(os.path.join(found.declaration.folder, found.declaration.name))
+    return "\n  ".join([f"{label}: {word}", *details])
+
+
+def _describe(found: Assessment) -> Json:
+    record = found.record
+    assert record
+    return {
+        "name": record.name,
+        "check_file": os.path.relpath(os.path.join(found.declaration.folder, check_file.NAME)),
+        "key": recipe.key(record.recipe) if record.ours else None,
+        "target": record.target,
+        "ok": found.verdict.ok,
+        **found.verdict._asdict(),
+    }

@@ -1,0 +1,139 @@
+"""The functions of the forks' prebuilt_models.py. `prebuilt init` writes the few lines that call these."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from prebuilt.core import durable, files, recipe, verdict
+from prebuilt.core import flags as flag_rules
+from prebuilt.core.check_file import CheckFile, Record
+from prebuilt.core.digests import Digests
+from prebuilt.core.errors import NotOnnxError, PrebuiltError, explain
+from prebuilt.inputs import old_signature, tinygrad_tree
+from prebuilt.inputs.assess import assess_record
+from prebuilt.inputs.declaration import from_record
+from prebuilt.inputs.snapshot import Snapshot
+
+QCOM_FLAGS = flag_rules.PROFILES["qcom"]
+
+
+class Script:
+    """`names` is the script's globals(), read at each call because callers and tests patch them."""
+
+    def __init__(self, names: Mapping[str, Any]) -> None:
+        self.names = names
+
+    def _path(self, name: str) -> str:
+        return os.fspath(self.names[name])  # type: ignore[no-any-return]
+
+    def _onnx(self, model_name: str) -> str:
+        return os.path.join(self._path("MODELS_DIR"), f"{model_name}.onnx")
+
+    def _record(self, model_name: str) -> Record | None:
+        try:
+            return CheckFile(self._path("CHECK_PATH")).get(model_name)
+        except PrebuiltError as error:
+            print(f"prebuilt: {error}", file=sys.stderr)
+            return None
+
+    def _outputs(self, model_name: str) -> dict[str, verdict.Output]:
+        snapshot = Snapshot(Digests())
+        return {
+            name: snapshot.output(self._path("MODELS_DIR"), name, None, None)
+            for name in recipe.model_outputs(model_name)
+        }
+
+    def _ours_holds(self, record: Record, flags: str | None) -> bool:
+        declaration = from_record(self._path("MODELS_DIR"), record)
+        if flags is not None:
+            try:
+                declaration = declaration._replace(settings=declaration.settings | {"flags": flag_rules.parse(flags)})
+            except PrebuiltError:
+                return False
+        return assess_record(declaration, record, Snapshot(Digests())).verdict.ok
+
+    def compute_signature(self, model_name: str, flags: str) -> str:
+        root, checkout, script = map(self._path, ("BASEDIR", "TINYGRAD_DIR", "METADATA_SCRIPT"))
+        return old_signature.compute(flags, root, checkout, script, self._onnx(model_name), Digests())
+
+    def outputs_match(self, model_name: str) -> bool:
+        record = self._record(model_name)
+        return bool(record and verdict.judge(record._replace(ours={}), verdict.Facts({}, self._outputs(model_name))).ok)
+
+    def packaged_prebuilt_matches(self, model_name: str) -> bool:
+        if files.exists(self._onnx(model_name)) or not self.outputs_match(model_name):
+            return False
+        record = self._record(model_name)
+        return bool(record and (not record.ours or self._ours_holds(record, None)))
+
+    def verify_prebuilt(self, model_name: str, flags: str) -> bool:
+        if not files.exists(self._onnx(model_name)) or not (record := self._record(model_name)):
+            return False
+        if record.ours:
+            return self._ours_holds(record, flags)
+        try:
+            self._require_signable(model_name)
+            return record.signature == self.compute_signature(model_name, flags) and self.outputs_match(model_name)
+        except (PrebuiltError, FileNotFoundError) as error:
+            print(f"prebuilt: {explain(error)}", file=sys.stderr)
+            return False
+
+    def _require_signable(self, model_name: str) -> None:
+        """Refuse where the old signature would say OK whatever the truth."""
+        from prebuilt.inputs import onnx
+
+        tinygrad_tree.find_package(self._path("TINYGRAD_DIR"))
+        if Digests().of_input(self._onnx(model_name)).is_pointer:
+            raise PrebuiltError(f"{model_name}.onnx is a Git LFS pointer; run git lfs pull")
+        try:
+            external = onnx.read(self._onnx(model_name)).external
+        except NotOnnxError:
+            return  # the old rule only hashes it
+        if external:
+            raise PrebuiltError(f"an old signature cannot cover {external[0]}; use prebuilt adopt {model_name}.onnx")
+
+    def write_check(self, model_name: str, flags: str) -> None:
+        folder, check_path = self._path("MODELS_DIR"), self._path("CHECK_PATH")
+        outputs = self._outputs(model_name)
+        for name, output in outputs.items():
+            if output == verdict.Output():
+                raise FileNotFoundError(f"missing build output: {os.path.join(folder, name)}")
+        record = Record(model_name, {name: output.digest or "" for name, output in outputs.items()}, None, {})
+        if not (judged := verdict.judge(record, verdict.Facts({}, outputs))).ok:
+            raise PrebuiltError(f"{model_name} is {judged.summary()}")
+        with durable.locked(os.path.dirname(os.path.abspath(check_path))):
+            checks = CheckFile(check_path)
+            previous = checks.get(model_name)
+            if previous and previous.ours and self._ours_holds(previous, flags):
+                record = previous
+            else:
+                self._require_signable(model_name)
+            record = record._replace(signature=self.compute_signature(model_name, flags))
+            pickle = next(iter(outputs))
+            if previous and not record.ours and previous.outputs.get(pickle) == record.outputs[pickle]:
+                inputs_changed = previous.ours or previous.signature not in (None, record.signature)
+                if inputs_changed and os.path.getmtime(outputs[pickle].parts[0]) <= os.path.getmtime(check_path):
+                    raise PrebuiltError(f"the inputs of {model_name} changed, but {pickle} did not; compile it first")
+            durable.replace(check_path, checks.with_record(record))
+
+    def main(self, arguments: list[str]) -> int:
+        if arguments not in ([], ["verify"], ["write"]):
+            print(f"prebuilt: unknown mode {' '.join(arguments)!r}; use verify or write", file=sys.stderr)
+            return 2
+        status = 0
+        try:
+            for name in self.names["MODEL_NAMES"]:
+                if arguments == ["write"]:
+                    self.write_check(name, QCOM_FLAGS)
+                    print(f"{name}: check written")
+                else:
+                    is_fresh = self.verify_prebuilt(name, QCOM_FLAGS)
+                    print(f"{name}: {'OK' if is_fresh else 'STALE'}")
+                    status |= not is_fresh
+        except (PrebuiltError, OSError) as error:
+            print(f"prebuilt: {explain(error)}", file=sys.stderr)
+            return getattr(error, "exit_status", 1)
+        return status

@@ -1,0 +1,1 @@
+"""The SCons tool. Nothing else knows about SCons."""

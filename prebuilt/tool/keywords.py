@@ -1,0 +1,68 @@
+"""The builders' keywords: their defaults, and the checks on their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from prebuilt.core.errors import UsageError, unknown
+
+SHARED: dict[str, Any] = {
+    "profile": "cpu",
+    "flags": None,
+    "tinygrad": None,
+    "tinygrad_scope": "package",
+    "ignore_imports": (),
+    "chunk": False,
+    "work_groups": None,
+}
+MODEL = SHARED | {
+    "compiler": None,
+    "metadata_script": None,
+    "out_dir": None,
+    "input_shapes": None,
+    "outputs": "first",
+}
+COMMAND = SHARED | {"name": None, "in_place": False}
+DEFAULTS = MODEL | COMMAND
+_CHOICES = {
+    "tinygrad_scope": ("package", "tree"),
+    "outputs": ("first", "all"),
+}
+
+
+def variable(keyword: str) -> str:
+    return f"PREBUILT_{keyword.upper()}"
+
+
+def resolve(env: Any, given: dict[str, Any], allowed: Iterable[str]) -> tuple[Any, dict[str, Any]]:
+    """The environment with upper-case keywords laid over it, as for any builder, and each keyword's value."""
+    if strange := [name for name in given if name not in allowed and not name.isupper()]:
+        raise unknown("keyword", strange[0], allowed)
+    env = env.Override({name: value for name, value in given.items() if name.isupper()})
+    values = {name: given[name] if name in given else env[variable(name)] for name in allowed}
+    for name in ("profile", "flags", "name"):
+        if isinstance(values.get(name), str) and "$" in values[name]:
+            values[name] = env.subst(values[name])
+    for name, choices in _CHOICES.items():
+        if name in values and values[name] not in choices:
+            raise unknown(f"value of {name}", str(values[name]), choices)
+    return env, values
+
+
+def module_names(value: Any) -> list[str]:
+    names = value.split() if isinstance(value, str) else list(value or ())
+    for name in names:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise UsageError(f"ignore_imports takes module names such as 'openpilot.system', not {name!r}")
+    return sorted(set(names))
+
+
+def shapes(value: Any) -> dict[str, list[int]]:
+    is_valid = isinstance(value or {}, Mapping) and all(
+        isinstance(name, str) and isinstance(shape, list | tuple) and all(type(n) is int and n > 0 for n in shape)
+        for name, shape in (value or {}).items()
+    )
+    if not is_valid:
+        raise UsageError(f"input_shapes must be like {{'image': (1, 3, 240, 320)}}, not {value!r}")
+    return {name: list(shape) for name, shape in (value or {}).items()}

@@ -1,0 +1,120 @@
+"""What the rules of one scons run share: options, digests, the console and the aliases."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+from typing import TYPE_CHECKING, Any
+
+import SCons.Script
+from SCons.Action import Action
+from SCons.Errors import BuildError
+
+from prebuilt.core.digests import Digests
+from prebuilt.core.errors import PrebuiltError, explain
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.jobs.console import Console
+
+if TYPE_CHECKING:
+    from prebuilt.tool.rule import Rule
+
+ALL, VERIFY = "prebuilt", "prebuilt-verify"
+
+
+class _SConsConsole(Console):
+    """SCons catches signals and waits for running actions. The wake-up pipe shows them to our threads."""
+
+    def __init__(self) -> None:
+        super().__init__(quiet=bool(SCons.Script.GetOption("silent")))
+        self._signals, writer = os.pipe()
+        self._stopped = False
+        os.set_blocking(self._signals, False)
+        os.set_blocking(writer, False)
+        with contextlib.suppress(ValueError):  # not the main thread
+            signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+
+    def interrupted(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            self._stopped |= bool({signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & set(os.read(self._signals, 64)))
+        return self._stopped
+
+
+class Run:
+    @classmethod
+    def of(cls, env: Any) -> Run:
+        """Kept on the top folder's node, which every Environment shares."""
+        attributes = env.fs.Top.attributes
+        if not hasattr(attributes, "prebuilt"):
+            attributes.prebuilt = cls(env)
+        return attributes.prebuilt  # type: ignore[no-any-return]
+
+    def __init__(self, env: Any) -> None:
+        _add_options()
+        self.root: str = os.path.realpath(env.fs.Top.abspath)
+        self.rules: dict[tuple[str, str], Rule] = {}
+        self.tinygrad_nodes: dict[object, Any] = {}
+        self.digests = Digests(self.root)
+        self.snapshot = Snapshot(self.digests)
+        self.console = _SConsConsole()
+        atexit.register(self.digests.save)
+        env.Alias(ALL)
+        env.AlwaysBuild(env.Alias(VERIFY, [], Action(self._verify, None)))
+
+    def option(self, name: str) -> Any:
+        return SCons.Script.GetOption(f"prebuilt_{name}")
+
+    def forget(self) -> None:
+        """After the tree may have changed."""
+        self.snapshot = Snapshot(self.digests)
+
+    def was_named(self, nodes: list[Any]) -> bool:
+        paths = {node.abspath for node in nodes}
+        starts = (SCons.Script.GetLaunchDir(), nodes[0].fs.Top.abspath)
+        return any(
+            target in (ALL, VERIFY)
+            or any(os.path.normpath(os.path.join(s, target.lstrip("#"))) in paths for s in starts)
+            for target in map(str, SCons.Script.COMMAND_LINE_TARGETS)
+        )
+
+    def _verify(self, target: Any, source: Any, env: Any) -> Any:
+        from prebuilt.inputs.declared import check_declarations
+
+        try:
+            declarations = [rule.declaration for rule in self.rules.values()]
+            faults = check_declarations(self.root, declarations, Snapshot(self.digests), self.console.say)
+        except (PrebuiltError, OSError) as error:
+            faults = [explain(error)]
+        return failure("\n".join(faults)) if faults else None
+
+
+def failure(message: str) -> Any:
+    return BuildError(errstr="\n".join(f"prebuilt: {line}" for line in message.splitlines()), status=1, exitstatus=1)
+
+
+def _add_options() -> None:
+    add = SCons.Script.AddOption
+    add(
+        "--prebuilt",
+        dest="prebuilt_mode",
+        type="choice",
+        choices=["auto", "frozen", "force"],
+        default="auto",
+        metavar="MODE",
+        help="auto: reuse what is fresh and compile the rest; frozen: never compile; force: always compile",
+    )
+    add(
+        "--prebuilt-adopt",
+        dest="prebuilt_adopt",
+        action="store_true",
+        default=False,
+        help="record the declared files as they are, after a load check, and compile nothing",
+    )
+    add(
+        "--prebuilt-replace",
+        dest="prebuilt_replace",
+        action="store_true",
+        default=False,
+        help="allow replacing a pickle that is for another device",
+    )

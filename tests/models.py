@@ -1,0 +1,123 @@
+"""Small ONNX models, and a way to run their pickles as openpilot does."""
+
+import base64
+import itertools
+import pickle
+import pickletools
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+SLICES = {"probability": slice(0, 1), "features": slice(1, None)}
+
+# A host's own scripts, with the calling conventions of compile3.py and get_model_metadata.py.
+HOST_COMPILER = """
+import pickle, sys
+import numpy as np
+from tinygrad import Device, Tensor, TinyJit
+from tinygrad.nn.onnx import OnnxRunner
+assert sys.argv[1].startswith("/")
+run = OnnxRunner(sys.argv[1])
+def model(**inputs):
+    inputs = {name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()}
+    # before
+    out = run(inputs)["outputs"].cast("float32")
+    # after
+    return out.contiguous()
+jit = TinyJit(model, prune=True)
+for _ in range(2):
+    calib = Tensor(np.ones((1, 3), np.float32), device="NPY")
+    jit(input_img=Tensor(np.ones((1, 256), np.uint8)).realize(), calib=calib)
+pickle.dump(jit, open(sys.argv[2], "wb"))
+"""
+HOST_METADATA = """
+import pickle, sys
+import shapes
+metadata = {"model_checkpoint": "host", "output_slices": {"all": slice(0, 16)}, "input_shapes": shapes.INPUTS,
+            "output_shapes": {"outputs": (1, 16)}}
+pickle.dump(metadata, open(sys.argv[1].removesuffix(".onnx") + "_metadata.pkl", "wb"))
+"""
+HOST_SHAPES = 'INPUTS = {"input_img": (1, 256), "calib": (1, 3)}  # one\n'
+
+# Loads with plain pickle, in a process that cannot import this package.
+_RUN = """
+import pickle, sys
+sys.modules["prebuilt"] = None
+import numpy as np
+from tinygrad import Tensor
+model = pickle.load(open(sys.argv[1], "rb"))
+inputs = {n: Tensor(a, device=None if "img" in n else "NPY").realize() for n, a in np.load(sys.argv[2]).items()}
+out = model(**inputs)
+out = out if isinstance(out, dict) else {"first": out}
+np.savez(sys.argv[3], **{n: t.contiguous().realize().uop.base.buffer.numpy() for n, t in out.items()})
+"""
+
+
+def graph(nodes, inputs, outputs, weights=None, **properties):
+    def values(described):
+        return [helper.make_tensor_value_info(name, *rest) for name, rest in described.items()]
+
+    constants = [numpy_helper.from_array(np.asarray(value), name) for name, value in (weights or {}).items()]
+    made = [helper.make_node(op, sources.split(), [result], **dict(*rest)) for op, sources, result, *rest in nodes]
+    body = helper.make_graph(made, "test", values(inputs), values(outputs), constants)
+    model = helper.make_model(body, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    helper.set_model_props(model, properties)
+    return model
+
+
+def small(seed=0, slices=SLICES, scale=1.0, last="Tanh"):
+    """dmonitoring's kind of interface over a convolution and a dense layer."""
+    random = np.random.default_rng(seed)
+    weights = {
+        "unit": np.float32(1 / 255),
+        "shape": np.array([1, 4, 8, 8]),
+        "kernel": random.normal(0, 0.3 * scale, (4, 4, 3, 3)).astype(np.float32),
+        "dense": random.normal(0, 0.15 / scale, (67, 16)).astype(np.float32),
+    }
+    nodes = [
+        ("Cast", "input_img", "float", {"to": TensorProto.FLOAT}),
+        ("Mul", "float unit", "scaled"),
+        ("Reshape", "scaled shape", "image"),
+        ("Conv", "image kernel", "convolved", {"pads": [1] * 4, "strides": [2, 2]}),
+        ("Flatten", "convolved", "flat"),
+        ("Concat", "flat calib", "joined", {"axis": 1}),
+        ("MatMul", "joined dense", "product"),
+        (last, "product", "outputs"),
+    ]
+    inputs = {"input_img": (TensorProto.UINT8, [1, 256]), "calib": (TensorProto.FLOAT, [1, 3])}
+    properties = {"output_slices": base64.b64encode(pickle.dumps(slices)).decode()} if slices else {}
+    return graph(nodes, inputs, {"outputs": (TensorProto.FLOAT, [1, 16])}, weights, **properties)
+
+
+def small_inputs(count=None, seed=7):
+    random, rows = np.random.default_rng(seed), (count,) if count else ()
+    return {
+        "input_img": random.integers(0, 256, (*rows, 1, 256), dtype=np.uint8),
+        "calib": random.normal(size=(*rows, 1, 3)).astype(np.float32),
+    }
+
+
+def saved_weights(data):
+    """The weight buffers in a model's pickle: each is the one argument of a bytearray."""
+    opcodes = [(op.name, arg) for op, arg, _ in pickletools.genops(data) if op.name not in ("MEMOIZE", "FRAME")]
+    arrays = [
+        arg for (_, arg), (after, _) in itertools.pairwise(opcodes) if isinstance(arg, bytes) and after == "TUPLE1"
+    ]
+    return [array for array in arrays if len(array) > 256 and any(array)]
+
+
+def run_pickle(tree, name, inputs, **variables):
+    np.savez(tree.home / "inputs.npz", **inputs)
+    wrappers = [str(path) for path in (tree.home / "cache/toolchain").glob("clang-*")]
+    variables = {"DEV": "CPU", "CC": [*wrappers, "clang"][0], **variables}
+    tree.run(tree.python, "-c", _RUN, name, tree.home / "inputs.npz", tree.home / "outputs.npz", **variables)
+    return dict(np.load(tree.home / "outputs.npz"))
+
+
+def assert_agrees(tree, stem, inputs, tolerance=1e-4, **variables):
+    session = onnxruntime.InferenceSession(tree / f"{stem}.onnx")
+    actual = run_pickle(tree, f"{stem}_tinygrad.pkl", inputs, **variables)
+    for values, expected in zip(actual.values(), session.run(None, inputs), strict=False):
+        np.testing.assert_allclose(values, expected.ravel(), atol=tolerance, rtol=tolerance)
+    return actual

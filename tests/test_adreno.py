@@ -1,0 +1,144 @@
+"""QCOM pickles on a PC. Nothing here runs on an Adreno GPU: kernels run as their CPU twins."""
+
+import json
+import pickletools
+import re
+
+import models
+import pytest
+
+from prebuilt.core import flags
+from prebuilt.inputs import tinygrad_tree
+from prebuilt.jobs.standalone import child_for
+from prebuilt.worker.adreno import work_groups
+
+PICKLE = "models/m_tinygrad.pkl"
+
+
+def described(tree, *arguments):
+    return json.loads(tree.prebuilt("inspect", PICKLE, "--json", *arguments))
+
+
+def test_a_cross_build_says_what_is_known(crossed):
+    built = crossed.checks()["m"]["prebuilt"]["built"]
+    assert (built["target"], built["ran_on"]) == ("QCOM:IR3", "cpu twins") and built["mesa"].startswith("25.")
+    for output in (crossed.prebuilt("verify", "--load"), crossed.prebuilt("inspect", PICKLE)):
+        assert "has not run on an Adreno GPU, and needs DEV=QCOM:IR3 and tinymesa" in output
+    jit = described(crossed)["jits"][""]
+    assert (jit["device"], jit["renderer"], jit["inputs"]["input_img"]["device"]) == ("QCOM", "IR3", "QCOM")
+    assert len(jit["batches"]) < jit["kernels"] == sum(jit["batches"])
+    assert 0 < jit["image_kernels"] <= jit["kernels"]
+    assert jit["bytes"]["scratch_saved"] == 16 * 4 < jit["bytes"]["scratch"]
+    assert re.search(r"^\d{4} \[\w{8}_\w{8}\] .*\bend\b", crossed.prebuilt("inspect", PICKLE, "--disassemble=0"), re.M)
+
+
+def test_the_pickle_refers_to_tinygrad_alone(crossed):
+    strings = {arg for _, arg, _ in pickletools.genops((crossed / PICKLE).read_bytes()) if isinstance(arg, str)}
+    assert "tinygrad.engine.jit" in strings
+    assert not [text for text in strings if re.match("prebuilt|numpy|__main__", text) or str(crossed.root) in text]
+
+
+def test_equal_inputs_give_equal_bytes_in_another_folder_with_a_cold_cache(crossed):
+    crossed.commit()
+    clone = crossed.clone()
+    assert clone.compiled("--prebuilt=force") == ["m"]
+    assert clone.git("status", "--porcelain") == ""
+
+
+@pytest.fixture
+def replay(crossed, monkeypatch):
+    """The replay check alone, on a tampered copy of the saved pickle."""
+    monkeypatch.setenv("PREBUILT_CACHE", crossed.variables["PREBUILT_CACHE"])
+
+    def run(data):
+        paths = {"source": crossed / "models/m.onnx", "metadata": crossed / "models/m_metadata.pkl"}
+        package = tinygrad_tree.find_package(str(crossed / "tinygrad_repo"))
+        with child_for("m", flags.parse(flags.PROFILES["qcom-ir3"]), package) as child:
+            output = crossed.write("tampered.pkl", data)
+            child.task(
+                "replay", "replay.replay", output=output, expected=None, input_shapes={}, all_outputs=False, **paths
+            )
+
+    return run
+
+
+def test_a_zeroed_or_swapped_weight_in_the_saved_file_fails_the_replay(crossed, replay):
+    data = (crossed / PICKLE).read_bytes()
+    replay(data)
+    weights = models.saved_weights(data)
+    assert len(weights) >= 2
+    for weight in weights:
+        half = len(weight) // 2
+        for tampered in (bytes(len(weight)), weight[half:] + weight[:half]):
+            with pytest.raises(Exception, match="away from the un-JITted"):
+                replay(data.replace(weight, tampered))
+
+
+def test_the_load_check_needs_no_mesa_compile_and_fails_on_another_tinygrad(crossed):
+    assert "passed the load check" in crossed.prebuilt("verify", "--load")
+    (crossed / "models/m.onnx").unlink()
+    crossed.write_checks({"m": {"outputs": crossed.checks()["m"]["outputs"]}})
+    crossed.prebuilt("verify", "--load")
+    jit = crossed / "tinygrad_repo/tinygrad/engine/jit.py"
+    jit.write_text(jit.read_text().replace("CapturedJit", "RecordedJit"))
+    crossed.prebuilt("verify")
+    assert "it does not load on this tinygrad (AttributeError" in crossed.prebuilt("verify", "--load", status=1)
+
+
+def test_nothing_is_unpickled_unless_its_digest_passes(scripted):
+    scripted.scons()
+    scripted.write("models/warp.pkl", f"cos\nmkdir\n(S'{scripted / 'ran'}'\ntR.")
+    scripted.prebuilt("verify", "--load", status=1)
+    assert not (scripted / "ran").exists()
+
+
+def test_work_groups_from_a_table_are_an_input_and_used_where_legal(crossed):
+    crossed.prebuilt("inspect", PICKLE, "--work-groups", "groups.json")
+    table = json.loads((crossed / "groups.json").read_text())
+    *legal, illegal = sorted(table["work_groups"])
+    by_rule = table["work_groups"][illegal]
+    table["work_groups"] = {name: [1, 1, 1] for name in legal} | {illegal: [1021, 1, 1]}
+    crossed.write("groups.json", json.dumps(table))
+    crossed.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3', work_groups='groups.json')")
+    assert f"{len(legal)} of {len(legal) + 1} kernels use a work-group size from the table" in crossed.scons()
+    crossed.prebuilt("inspect", PICKLE, "--work-groups", "used.json")
+    assert json.loads((crossed / "used.json").read_text())["work_groups"] == table["work_groups"] | {illegal: by_rule}
+    crossed.write("groups.json", json.dumps(table | {"work_groups": {"k": [0]}}))
+    assert "must be three positive integers" in crossed.refused()
+
+
+@pytest.mark.parametrize("size", [(1, 1, 1), (127, 1, 1), (480, 960, 1), (3, 131, 7), (4, 4, 4)])
+def test_the_rule_gives_whole_groups_within_the_limit(size):
+    group = work_groups.by_rule(size, 64)
+    assert all(total % part == 0 for total, part in zip(size, group, strict=True))
+    assert group[0] * group[1] * group[2] <= 64
+
+
+WARPS = """
+import pickle, sys
+import numpy as np
+from tinygrad import Tensor, TinyJit
+jits = {}
+for size in (64, 128):
+    jits[size] = TinyJit(lambda frame: (frame.cast("float32").exp2() + 1).contiguous())
+    for _ in range(3):
+        assert jits[size](Tensor(np.full(size, 3, np.uint8)).realize()).numpy().tolist() == [9] * size
+pickle.dump({"warps": jits}, open(sys.argv[1], "wb"))
+"""
+
+
+def test_any_script_cross_compiles_and_a_dict_of_jits_is_understood(crossed):
+    crossed.write("warps.py", WARPS)
+    crossed.declare("env.PrebuiltCommand('models/w.pkl', 'warps.py', 'python3 $SOURCE $TARGET', profile='qcom-ir3')")
+    assert crossed.compiled() == ["w"]
+    jits = json.loads(crossed.prebuilt("inspect", "models/w.pkl", "--json"))["jits"]
+    assert {place: jit["device"] for place, jit in jits.items()} == {"['warps'][64]": "QCOM", "['warps'][128]": "QCOM"}
+
+
+def test_qcom_never_falls_back_to_ir3_and_a_missing_engine_is_named(crossed):
+    crossed.declare("env.PrebuiltModel('models/m.onnx', profile='qcom')")
+    assert "it needs a QCOM GPU" in crossed.refused("prebuilt", "--prebuilt-replace")
+    crossed.declare(
+        "import sys; sys.modules['tinymesa'] = None", "env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')"
+    )
+    assert "pip install 'scons-prebuilt[qcom]'" in crossed.refused("--prebuilt=force")

@@ -1,0 +1,242 @@
+"""Sharing a tree with the forks' own prebuilt_models.py, and taking over from it."""
+
+import hashlib
+import os
+import pickle
+import shutil
+import sys
+import venv
+
+import models
+import onnx
+import pytest
+import SCons
+from workspace import PROJECT, QCOM_FLAGS, pointer
+
+MODELS = "selfdrive/modeld/models"
+SCRIPT = "selfdrive/modeld/prebuilt_models.py"
+NAME = "dmonitoring_model"
+VECTOR = "f83844e1f0f083a7983c68e5d6b04381e9818bafe8330bc1f8a6588a5c02b267"
+
+
+def old_signature(tree, flags):
+    """The old rule, written out independently."""
+    paths = (path.relative_to(tree.root) for path in (tree / "tinygrad_repo").rglob("*") if path.is_file())
+    kept = sorted(path for path in paths if not any(p.startswith(".") or p == "__pycache__" for p in path.parts))
+    digest = hashlib.sha256(b"".join(str(path).encode() + (tree / path).read_bytes() for path in kept)).hexdigest()
+    rest = (tree / "selfdrive/modeld/get_model_metadata.py").read_bytes() + (
+        tree / MODELS / f"{NAME}.onnx"
+    ).read_bytes()
+    return hashlib.sha256((flags + digest).encode() + rest).hexdigest()
+
+
+def write_old_record(tree, signature):
+    outputs = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in (tree / MODELS).glob("*.pkl")}
+    tree.write_checks({NAME: {"outputs": outputs, "signature": signature}}, MODELS)
+
+
+def take_our_script(tree):
+    tree.write(SCRIPT, f"MODEL_NAMES = [{NAME!r}]\n")
+    tree.prebuilt("init")
+    (tree / f"{SCRIPT}.new").replace(tree / SCRIPT)
+
+
+@pytest.fixture
+def vector(tree):
+    """The published test vector, with an old record."""
+    for name, text in {"docs/a.md": "one", "docs/a/b.md": "two", "tinygrad/__init__.py": "three"}.items():
+        tree.write(f"tinygrad_repo/{name}", f"{text}\n")
+    for junk in (".git/HEAD", "tinygrad/__pycache__/a.pyc"):
+        tree.write(f"tinygrad_repo/{junk}", "left out")
+    tree.write("selfdrive/modeld/get_model_metadata.py", "script\n")
+    tree.write(f"{MODELS}/{NAME}.onnx", "onnx\n")
+    tree.write(f"{MODELS}/{NAME}_tinygrad.pkl", pickle.dumps("QCOM"))
+    tree.write(f"{MODELS}/{NAME}_metadata.pkl", pickle.dumps({}))
+    write_old_record(tree, VECTOR)
+    tree.declare(f"env.PrebuiltModel('{MODELS}/{NAME}.onnx', profile='qcom')")
+    return tree
+
+
+@pytest.fixture
+def fork(built):
+    """A real CPU build in openpilot's layout, made as if by hand."""
+    (built / MODELS).mkdir(parents=True)
+    for suffix in (".onnx", "_tinygrad.pkl", "_metadata.pkl"):
+        (built / f"models/m{suffix}").rename(built / MODELS / f"{NAME}{suffix}")
+    shutil.rmtree(built / "models")
+    built.write("selfdrive/modeld/get_model_metadata.py", models.HOST_METADATA)
+    built.write("selfdrive/modeld/shapes.py", models.HOST_SHAPES)
+    built.declare(
+        f"env.PrebuiltModel('{MODELS}/{NAME}.onnx', metadata_script='selfdrive/modeld/get_model_metadata.py')"
+    )
+    return built
+
+
+def test_an_old_record_is_reused_as_it_is(vector):
+    assert old_signature(vector, QCOM_FLAGS) == VECTOR
+    before = vector.state()
+    assert "is fresh: reused" in vector.scons("prebuilt")
+    assert f"{NAME}: OK" in vector.prebuilt("verify")
+    assert vector.state() == before
+    vector.write("tinygrad_repo/docs/a.md", "edited")
+    assert "its old signature differs" in vector.prebuilt("verify", status=1)
+    assert "its old signature differs" in vector.refused("prebuilt")
+
+
+@pytest.mark.parametrize("dropped", [f"{MODELS}/{NAME}.onnx", "selfdrive/modeld/get_model_metadata.py"])
+def test_an_old_record_with_nothing_to_check_it_against_says_outputs_only(vector, dropped):
+    (vector / dropped).unlink()
+    assert "outputs only" in vector.prebuilt("verify")
+    vector.flip(f"{MODELS}/{NAME}_tinygrad.pkl")
+    vector.prebuilt("verify", status=1)
+
+
+@pytest.mark.parametrize(("content", "reason"), [("", "is empty"), (pointer(b"x"), "is a Git LFS pointer")])
+def test_an_old_record_cannot_vouch_for_a_non_pickle(vector, content, reason):
+    vector.write(f"{MODELS}/{NAME}_tinygrad.pkl", content)
+    write_old_record(vector, VECTOR)
+    assert reason in vector.prebuilt("verify", status=1)
+
+
+def test_an_old_record_cannot_vouch_for_no_tinygrad_or_for_external_weights(vector):
+    onnx.save(models.small(), vector / MODELS / f"{NAME}.onnx", save_as_external_data=True, location="w.data")
+    write_old_record(vector, old_signature(vector, QCOM_FLAGS))
+    assert f"does not cover {MODELS}/w.data" in vector.prebuilt("verify", status=1)
+    shutil.rmtree(vector / "tinygrad_repo")
+    assert "tinygrad_repo is missing" in vector.prebuilt("verify", status=1)
+
+
+def test_our_record_carries_the_old_signature_and_refresh_renews_it(fork):
+    fork.scons()
+    assert fork.checks(MODELS)[NAME]["signature"] == old_signature(fork, "DEV=CPU")
+    fork.write("tinygrad_repo/README.md", "edited")
+    assert fork.compiled() == []
+    assert fork.checks(MODELS)[NAME]["signature"] != old_signature(fork, "DEV=CPU")
+    assert "renewed" in fork.prebuilt("adopt", "--refresh")
+    assert fork.checks(MODELS)[NAME]["signature"] == old_signature(fork, "DEV=CPU")
+    fork.write("selfdrive/modeld/shapes.py", "")
+    assert "shapes.py changed" in fork.prebuilt("adopt", "--refresh", status=1)
+
+
+@pytest.mark.parametrize("origin", ["old record", "built by hand"])
+def test_adopt_records_without_a_compile(fork, origin):
+    if origin == "old record":
+        write_old_record(fork, old_signature(fork, "DEV=CPU"))
+    fork.prebuilt("adopt", "--profile=cpu", "." if origin == "old record" else f"{MODELS}/{NAME}.onnx")
+    assert fork.checks(MODELS)[NAME]["prebuilt"]["built"]["adopted"] == origin
+    assert "adopted, not built" in fork.prebuilt("verify")
+    assert fork.compiled() == []
+
+
+def test_adopt_refuses_what_is_stale_mislabelled_or_unloadable(fork):
+    model = f"{MODELS}/{NAME}.onnx"
+    assert "is for CPU, and the flags are for QCOM" in fork.prebuilt("adopt", model, status=1)
+    write_old_record(fork, "0" * 64)
+    assert "has not been rebuilt" in fork.prebuilt("adopt", "--profile=cpu", status=1)
+    fork.write(f"{MODELS}/{NAME}_tinygrad.pkl", b"cno_such_module\nModel\n.")
+    before = fork.state()
+    assert "does not load on this tinygrad" in fork.prebuilt("adopt", "--profile=cpu", model, status=1)
+    assert fork.state() == before
+
+
+def test_scons_adopts_what_a_command_made(scripted):
+    scripted.write("models/warp.pkl", pickle.dumps("made by hand"))
+    assert "warp adopted" in scripted.scons("--prebuilt-adopt")
+    assert (scripted.compiled(), scripted.runs()) == ([], 0)
+    scripted.write("data.txt", "two")
+    assert "has not been rebuilt" in scripted.refused("--prebuilt-adopt")
+
+
+def test_the_replacement_script_prints_the_same_lines_and_a_true_status(vector):
+    take_our_script(vector)
+    assert vector.run(sys.executable, SCRIPT) == f"{NAME}: OK\n"
+    assert "unknown mode 'wrte'" in vector.run(sys.executable, SCRIPT, "wrte", status=2)
+    vector.write(f"{MODELS}/{NAME}.onnx", "new weights")
+    assert vector.run(sys.executable, SCRIPT, "verify", status=1) == f"{NAME}: STALE\n"
+    assert "compile it first" in vector.run(sys.executable, SCRIPT, "write", status=1)
+    vector.write(f"{MODELS}/{NAME}_tinygrad.pkl", pickle.dumps("compiled again"))
+    assert vector.run(sys.executable, SCRIPT, "write") == f"{NAME}: check written\n"
+    assert vector.checks(MODELS)[NAME]["signature"] == old_signature(vector, QCOM_FLAGS)
+    vector.write(f"{MODELS}/prebuilt_check.json", "<<<<<<< HEAD\n")
+    assert "conflict marker" in vector.run(sys.executable, SCRIPT, "write", status=2)
+
+
+def test_the_replacement_scripts_names_can_be_patched(vector, monkeypatch):
+    take_our_script(vector)
+    monkeypatch.setenv("PREBUILT_CACHE", vector.variables["PREBUILT_CACHE"])
+    script = {"__file__": str(vector / SCRIPT), "__name__": "prebuilt_models"}
+    exec((vector / SCRIPT).read_text(), script)
+    assert script["compute_signature"](NAME, QCOM_FLAGS) == VECTOR
+    assert script["verify_prebuilt"](model_name=NAME, flags=QCOM_FLAGS)
+    assert not script["verify_prebuilt"](NAME, "DEV=CPU") and not script["packaged_prebuilt_matches"](NAME)
+
+    elsewhere = shutil.copytree(vector / MODELS, vector / "elsewhere", ignore=shutil.ignore_patterns("*.onnx"))
+    script.update(MODELS_DIR=elsewhere, CHECK_PATH=elsewhere / "prebuilt_check.json")
+    assert script["packaged_prebuilt_matches"](NAME) and not script["verify_prebuilt"](NAME, QCOM_FLAGS)
+    (elsewhere / f"{NAME}_metadata.pkl").unlink()
+    assert not script["outputs_match"](NAME)
+    with pytest.raises(FileNotFoundError, match="missing build output"):
+        script["write_check"](NAME, QCOM_FLAGS)
+
+
+@pytest.mark.parametrize("prefix", ["", "openpilot/"])
+def test_the_lines_that_init_prints_work_from_a_vendored_copy_alone(vector, prefix):
+    if prefix:
+        (vector / prefix).mkdir()
+        (vector / "selfdrive").rename(vector / prefix / "selfdrive")
+    vector.write("prebuilt", "")  # openpilot's marker
+    printed = [line[4:] for line in vector.prebuilt("init", "--vendor").splitlines() if line.startswith("    ")]
+    vector.write(f"{prefix}selfdrive/modeld/SConscript", "\n".join(["Import('env')", *printed[:3]]))
+    vector.write("SConstruct", f"env = Environment(tools=[])\nSConscript('{prefix}selfdrive/modeld/SConscript', 'env')")
+    vector.commit()
+    vector.write(".gitignore", "\n".join(["*.pkl*", "prebuilt", *printed[3:]]))
+    kept = (f"{prefix}{MODELS}/{NAME}_tinygrad.pkl", "site_scons/prebuilt/core/recipe.py")
+    vector.git("check-ignore", "--no-index", *kept, status=1)
+
+    venv.create(vector.home / "bare", symlinks=True)
+    (vector.home / "only-scons").mkdir()
+    (vector.home / "only-scons/SCons").symlink_to(os.path.dirname(SCons.__file__))
+    vector.python = vector.home / "bare/bin/python"
+    assert "is fresh" in vector.scons("prebuilt-verify", PYTHONPATH=str(vector.home / "only-scons"))
+    assert "OK" in vector.prebuilt("verify", PYTHONPATH="site_scons")
+
+
+def test_init_upgrades_its_own_files_and_keeps_the_users(vector):
+    shim = "site_scons/site_tools/prebuilt_models.py"
+    vector.write(SCRIPT, "MODEL_NAMES = ['a', 'b']\n")
+    vector.prebuilt("init", "--vendor")
+    assert (vector / shim).read_text() == (PROJECT / shim).read_text()
+    assert (vector / SCRIPT).read_text() == "MODEL_NAMES = ['a', 'b']\n"
+    assert "MODEL_NAMES = ['a', 'b']" in (vector / f"{SCRIPT}.new").read_text()
+    first = vector.state()
+    (vector / "site_scons/prebuilt/legacy.py").unlink()
+    vector.prebuilt("init")
+    assert vector.state() == first
+
+    edited = vector.write(shim, (vector / shim).read_text() + "# mine\n").read_text()
+    assert f"kept your {shim}" in vector.prebuilt("init")
+    assert (vector / shim).read_text() == edited
+    vector.write("site_scons/prebuilt/legacy.py", "# mine")
+    assert "legacy.py is not as init wrote it" in vector.prebuilt("init", status=1)
+    assert "has no selfdrive/modeld/models" in vector.prebuilt("init", "tinygrad_repo", status=2)
+
+
+@pytest.mark.parametrize("theirs", ["b", "a"])
+def test_the_merge_driver_joins_records_by_model(scripted, theirs):
+    scripted.declare(
+        "name = ARGUMENTS['name']",
+        "env.PrebuiltCommand(f'models/{name}.pkl', 'compile.py', 'python3 $SOURCE $TARGET', flags=ARGUMENTS.get('f'))",
+    )
+    scripted.write(".gitattributes", "prebuilt_check.json merge=prebuilt\n")
+    scripted.commit()
+    scripted.git("config", "merge.prebuilt.driver", f"{sys.executable} -m prebuilt merge %O %A %B")
+    scripted.git("switch", "-qc", "other")
+    scripted.scons(f"name={theirs}", "f=BEAM=2")
+    scripted.commit()
+    scripted.git("switch", "-q", "main")
+    scripted.scons("name=a")
+    scripted.commit()
+    output = scripted.git("merge", "other", status=int(theirs == "a"))
+    assert sorted(scripted.checks()) == sorted({"a", theirs})
+    assert ("both branches changed a" in output) == (theirs == "a")
+    scripted.prebuilt("verify")

@@ -1,0 +1,183 @@
+"""A throwaway tree in which tests write files and run the real scons and prebuilt."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+PROJECT = Path(__file__).parent.parent
+TINYGRAD = Path(importlib.util.find_spec("tinygrad").origin).parent
+HEADER = "import prebuilt\nenv = Environment(tools=[prebuilt.generate])\n"
+QCOM_FLAGS = "DEV=QCOM IMAGE=2 FLOAT16=1 NOLOCALS=1 JIT_BATCH_SIZE=0 OPENPILOT_HACKS=1"
+
+# Stands in for a compiler where build logic is under test. Its pickle says what it was made from.
+SCRIPT = """
+import os, pickle, sys
+import helper
+with open(os.path.join(os.environ["HOME"], "runs"), "a") as runs:
+    runs.write(os.path.basename(sys.argv[1]) + "\\n")
+made = {"device": os.environ.get("DEV"), "helper": helper.VALUE, "sources": [open(p).read() for p in sys.argv[2:]]}
+with open(sys.argv[1], "wb") as output:
+    pickle.dump(made, output)
+"""
+WARP = "env.PrebuiltCommand('models/warp.pkl', ['compile.py', 'data.txt'], 'python3 $SOURCE $TARGET ${SOURCES[1]}'%s)\n"
+
+
+def pointer(data):
+    import hashlib
+
+    return (
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{hashlib.sha256(data).hexdigest()}\nsize {len(data)}\n"
+    )
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+class Workspace:
+    def __init__(self, root, home):
+        self.root, self.home = root, home
+        root.mkdir(parents=True, exist_ok=True)
+        self.python = sys.executable
+        self.variables = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(home),
+            "PREBUILT_CACHE": str(home / "cache"),
+            **{f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")},
+        }
+
+    def __truediv__(self, name):
+        return self.root / name
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if hasattr(content, "SerializeToString"):
+            content = content.SerializeToString()
+        path.write_bytes(textwrap.dedent(content).encode() if isinstance(content, str) else content)
+        return path
+
+    def declare(self, *lines):
+        self.write("SConstruct", HEADER + "\n".join(map(textwrap.dedent, lines)))
+
+    def scripted(self, keywords=""):
+        self.write("tinygrad_repo/tinygrad/__init__.py", "")
+        self.write("tinygrad_repo/tinygrad/engine/jit.py", "JIT = 1\n")
+        self.write("tinygrad_repo/README.md", "tinygrad\n")
+        self.write("compile.py", SCRIPT)
+        self.write("helper.py", "VALUE = 1\n")
+        self.write("data.txt", "one")
+        self.declare(WARP % keywords)
+        return self
+
+    def real_tinygrad(self, source=TINYGRAD):
+        shutil.copytree(source, self / "tinygrad_repo/tinygrad", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def edit_in_disguise(self, name, old, new):
+        """Change a file's bytes, keeping its size and mtime."""
+        path = self / name
+        before, data = path.stat(), path.read_bytes()
+        assert len(old) == len(new) and old in data
+        path.write_bytes(data.replace(old, new, 1))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def flip(self, name):
+        data = bytearray((self / name).read_bytes())
+        data[len(data) // 2] ^= 1
+        self.write(name, bytes(data))
+
+    def start(self, *command, cwd=".", **variables):
+        return subprocess.Popen(
+            list(map(str, command)),
+            cwd=self / cwd,
+            env=self.variables | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def run(self, *command, status=0, **options):
+        with self.start(*command, **options) as process:
+            try:
+                output = process.communicate(timeout=900)[0]
+            finally:
+                process.kill()
+        assert process.returncode == status, output
+        assert "Traceback" not in output, output
+        return output
+
+    def scons(self, *arguments, **options):
+        return self.run(self.python, "-m", "SCons", "-Q", *arguments, **options)
+
+    def start_scons(self, *arguments, **options):
+        return self.start(self.python, "-m", "SCons", "-Q", *arguments, **options)
+
+    def refused(self, *arguments, **options):
+        """Run a build that must fail and leave every file as it was."""
+        before = self.state()
+        output = self.scons(*arguments, status=2, **options)
+        assert self.state() == before
+        return output
+
+    def prebuilt(self, *arguments, **options):
+        return self.run(self.python, "-m", "prebuilt", *arguments, **options)
+
+    def compiled(self, *arguments, **options):
+        """The names of what a build compiled, or took from the store in place of a compile."""
+        lines = self.scons(*arguments, **options).splitlines()
+        return sorted(line.split()[1] for line in lines if "and recorded in" in line and " mended " not in line)
+
+    def runs(self):
+        """How often the scripted compiler has run."""
+        return len((self.home / "runs").read_text().split("\n")) - 1 if (self.home / "runs").exists() else 0
+
+    def git(self, *arguments, **options):
+        return self.run("git", *arguments, **options)
+
+    def commit(self):
+        if not (self / ".git").exists():
+            self.write(".gitignore", ".sconsign*\n__pycache__/\n")
+            self.git("init", "-q", "-b", "main")
+        self.git("add", "-A")
+        self.git("commit", "-q", "-m", "test")
+
+    def clone(self, name="a clone"):
+        """At another path, with a home and a cache of its own."""
+        self.git("clone", "-q", ".", self.root.parent / name / "tree")
+        (home := self.root.parent / name / "home").mkdir()
+        clone = Workspace(self.root.parent / name / "tree", home)
+        clone.python = self.python
+        return clone
+
+    def state(self):
+        paths = (path for path in self.root.rglob("*") if not {".git", "__pycache__"} & set(path.parts))
+        return {
+            str(path.relative_to(self.root)): path.is_file() and path.read_bytes()
+            for path in paths
+            if not path.name.startswith(".sconsign") and (path.is_file() or path.name.startswith(".prebuilt"))
+        }
+
+    def checks(self, folder="models"):
+        return json.loads((self / folder / "prebuilt_check.json").read_text())
+
+    def write_checks(self, checks, folder="models"):
+        self.write(f"{folder}/prebuilt_check.json", json.dumps(checks, indent=2))
+
+    def listing(self, folder="models"):
+        return sorted(os.listdir(self / folder))
