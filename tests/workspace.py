@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -141,7 +142,7 @@ class Workspace:
     def compiled(self, *arguments, **options):
         """The names of what a build compiled, or took from the store in place of a compile."""
         lines = self.scons(*arguments, **options).splitlines()
-        return sorted(line.split()[1] for line in lines if "and recorded in" in line and " mended " not in line)
+        return sorted(line.split()[1] for line in lines if re.search("(compiled|store) and recorded in", line))
 
     def runs(self):
         """How often the scripted compiler has run."""

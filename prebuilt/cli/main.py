@@ -14,6 +14,8 @@ COMMANDS = {
     "inspect": "say what is in a pickle",
     "init": "wire an openpilot tree up",
     "adopt": "upgrade old records, or record pickles built by hand",
+    "qualify": "measure a model against onnxruntime, or against the released build",
+    "samples": "make or verify a sample set",
     "merge": "git merge driver for prebuilt_check.json",
     "doctor": "say what this machine can build",
 }

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 
+from prebuilt.core.errors import UsageError
 from prebuilt.inputs import tinygrad_tree
 from prebuilt.inputs.declaration import find_root
 
@@ -21,3 +23,47 @@ def tinygrad_near(folder: str, chosen: str | None) -> str:
     """The package that was chosen, else the tree's, else the installed one."""
     root = find_root(os.path.abspath(folder))
     return tinygrad_tree.find_package(chosen or (root and os.path.join(root, tinygrad_tree.CHECKOUT)))
+
+
+def positive(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise ValueError(text)
+    return value
+
+
+def numbers(given: list[str], separator: str, count: int | None, example: str) -> dict[str, list[float]]:
+    """Values like NAME=1:2, by name."""
+    found = {}
+    for text in given:
+        name, _, values = text.rpartition("=")
+        try:
+            found[name] = [float(value) for value in values.split(separator)]
+            if not name or count not in (None, len(found[name])) or not all(map(math.isfinite, found[name])):
+                raise ValueError(text)
+        except ValueError:
+            raise UsageError(f"{text!r} cannot be read; write it like {example}") from None
+    return found
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--shape", action="append", default=[], metavar="INPUT=1x3x240", help="set symbolic dimensions")
+
+
+def shapes(arguments: argparse.Namespace) -> dict[str, list[int]]:
+    return {name: list(map(int, sizes)) for name, sizes in numbers(arguments.shape, "x", None, "x=1x3x240").items()}
+
+
+def add_thresholds(parser: argparse.ArgumentParser) -> None:
+    for limit, meaning in (("error", "largest error"), ("cosine", "smallest cosine")):
+        help_text = f"the {meaning} allowed in the slices that match, such as '*_prob_*'"
+        parser.add_argument(f"--{limit}", action="append", default=[], metavar="SLICE=VALUE", help=help_text)
+
+
+def thresholds(arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
+    from prebuilt.core.agreement import check_thresholds
+
+    found: dict[str, dict[str, float]] = {}
+    for limit in ("error", "cosine"):
+        for name, (value,) in numbers(getattr(arguments, limit), ":", 1, "features=0.02").items():
+            found.setdefault(name, {})[limit] = value
+    return check_thresholds(found)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from prebuilt.core import digests, recipe
 from prebuilt.core.check_file import Record
+from prebuilt.core.documents import Json
 
 FRESH, PACKAGED = "fresh", "packaged"
 UNTIDY, UNQUALIFIED = "untidy", "unqualified"  # the bytes are good: mended without a compile
@@ -35,6 +37,8 @@ class Facts(NamedTuple):
     cpu_shortfall: str = ""
     runs_here: bool = False  # whether the caller will use the outputs on this machine
     qualification_faults: tuple[str, ...] = ()
+    qualification_notes: tuple[str, ...] = ()
+    receipts: Mapping[str, Json] = {}  # the summary of each that is intact
 
 
 class Verdict(NamedTuple):
@@ -68,6 +72,7 @@ def judge(record: Record | None, facts: Facts) -> Verdict:
     if stale or damage:
         return Verdict(STALE if stale else DAMAGED, (*stale, *damage))
     notes += [f"{name} is absent; the record of how it is made holds" for name in facts.vouched]
+    notes += facts.qualification_notes
     unchecked = tuple(name for name in unchecked if name not in facts.vouched)
     if clutter := [reason for output in facts.outputs.values() for reason in output.clutter]:
         return Verdict(UNTIDY, tuple(clutter), tuple(notes), unchecked)

@@ -48,6 +48,15 @@ def assess_record(
         spellings = {declaration.spelling, flags.resolve(None, declaration.flags)[1]}
         signatures = (signature(declaration, snapshot.digests, spelling) for spelling in spellings)
         facts = facts._replace(old_signatures=tuple(filter(None, signatures)))
+    if record and (record.receipts or declaration.qualification):
+        from prebuilt.inputs.evidence import gather
+
+        evidence = gather(declaration, record, declaration.folder, snapshot.digests)
+        facts = facts._replace(
+            qualification_faults=tuple(evidence.faults.values()),
+            qualification_notes=tuple(evidence.notes()),
+            receipts=evidence.summaries,
+        )
     return Assessment(declaration, record, facts, verdict.judge(record, facts), found.package)
 
 

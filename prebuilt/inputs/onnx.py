@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from prebuilt.core import files
-from prebuilt.core.errors import NotOnnxError, PrebuiltError
+from prebuilt.core.errors import NotOnnxError, PrebuiltError, unknown
 
 MAX_DEPTH = 32
 MAX_TEXT_BYTES = 16 << 20
@@ -43,6 +43,7 @@ class Model(NamedTuple):
     properties: dict[str, str]
     external: list[str]  # relative to the model's folder
     has_float16: bool
+    is_quantised: bool
 
 
 class _Malformed(Exception):
@@ -144,7 +145,8 @@ class _Reader:
             raise _Malformed("it names no operator set, so it may be cut short")
         weights = {self.text(tensor, 8) for tensor in self.spans(graph, 5)}
         inputs = {name: value for name, value in self.values(graph, 11).items() if name not in weights}
-        return Model(inputs, outputs, self.pairs(whole, 14), sorted(self.external), self.has_float16)
+        is_quantised = any(self.text(node, 4) == "QuantizeLinear" for node in self.spans(graph, 1))
+        return Model(inputs, outputs, self.pairs(whole, 14), sorted(self.external), self.has_float16, is_quantised)
 
 
 def read(path: files.StrPath, name: str = "") -> Model:
@@ -169,3 +171,25 @@ def read(path: files.StrPath, name: str = "") -> Model:
 
 def _is_inside(folder: str, location: str) -> bool:
     return os.path.realpath(os.path.join(folder, location)).startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def as_called(
+    inputs: dict[str, Value], input_shapes: dict[str, list[int]], source: str = "the model"
+) -> dict[str, Value]:
+    """The inputs as openpilot passes them: float16 as float32, and a symbolic dimension as 1 unless it is set."""
+    for name, shape in input_shapes.items():
+        if name not in inputs:
+            raise unknown(f"input of {source} in input_shapes:", name, inputs)
+        declared = inputs[name].shape
+        if len(declared) != len(shape) or any(b < 1 or a not in (0, b) for a, b in zip(declared, shape, strict=True)):
+            raise PrebuiltError(
+                f"input_shapes gives {name} the shape {tuple(shape)}, but {source} declares {declared}; "
+                "set only the symbolic dimensions, shown as 0"
+            )
+    called = {}
+    for name, (dtype, declared) in sorted(inputs.items()):
+        if dtype == "unsupported":
+            raise PrebuiltError(f"{source}: the input {name} is not a tensor of numbers; export it as one")
+        sizes = input_shapes.get(name) or [size or 1 for size in declared]
+        called[name] = Value(dtype.replace("float16", "float32"), tuple(sizes))
+    return called

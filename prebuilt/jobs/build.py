@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from prebuilt.core import cache, check_file, digests, files, machine, recipe, stage
 from prebuilt.core.check_file import Record
@@ -20,6 +20,9 @@ from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.jobs import obstacles, store
 from prebuilt.jobs.console import Console
 from prebuilt.jobs.obstacles import UNTOUCHED
+
+if TYPE_CHECKING:
+    from prebuilt.jobs.job import Job
 
 
 class Options(NamedTuple):
@@ -94,30 +97,59 @@ class Build:
 
     def _make(self, found: Assessment, staged: stage.Stage) -> None:
         started, forced = time.monotonic(), self.options.mode == "force"
+        stamps = self._stamps(found)
         if found.verdict.has_good_bytes and not forced:
-            assert found.record
-            self.console.say(self._why(found))
-            for name, output in found.facts.outputs.items():
-                files.join(list(output.parts), staged.out / name)
-            record, done = found.record, "mended"
+            record, done = self._restage(found, staged), "mended"
+        elif not forced and (fetched := self._fetch(found, staged)):
+            record, done = (
+                fetched._replace(ours=fetched.ours | {"layout": self.declaration.layout()}),
+                "taken from the store",
+            )
         else:
-            stamps = self._stamps(found)
-            fetched = None if forced else self._fetch(found, staged)
-            built, done = (
-                (fetched.built, "taken from the store") if fetched else (self._compile(found, staged), "compiled")
-            )
-            outputs = {name: digests.of_bytes([staged.out / name]) for name in self.declaration.outputs}
-            record = check_file.new_record(
-                self.declaration.name, found.facts.recipe, outputs, built, self.declaration.layout()
-            )
-            if not found.facts.pointers:
-                record = record._replace(signature=signature(self.declaration, self.known))
+            record, done = self._compile(found, staged), "compiled"
             self._require_same_inputs(found, stamps)
-            if not fetched:
-                with contextlib.suppress(OSError):  # a full cache must not cost the build
-                    store.push(store.local(), record, staged.out, staged.path)
+            self._keep(record, staged)  # before it is qualified: new thresholds then need no compile
+        if (qualified := self._qualified(found, record, staged)) != record:
+            record, done = qualified, "qualified" if done == "mended" else done
+            self._keep(record, staged)
+        if record.ours and not record.signature and not found.facts.pointers:
+            record = record._replace(signature=signature(self.declaration, self.known))
+        self._require_same_inputs(found, stamps)
         self._install(record, staged)
         self.console.say(f"{self.name} {done} and recorded in {time.monotonic() - started:.1f} s")
+
+    def _restage(self, found: Assessment, staged: stage.Stage) -> Record:
+        assert found.record
+        self.console.say(self._why(found))
+        for name, output in found.facts.outputs.items():
+            files.join(list(output.parts), staged.out / name)
+        for name in found.record.pinned_files.keys() - found.record.outputs.keys():
+            with contextlib.suppress(FileNotFoundError):
+                files.join([os.path.join(self.declaration.folder, name)], staged.out / name)
+        return found.record
+
+    def _keep(self, record: Record, staged: stage.Stage) -> None:
+        with contextlib.suppress(OSError):  # a full cache must not cost the build
+            store.push(store.local(), record, staged.out, staged.path)
+
+    def _qualified(self, found: Assessment, record: Record, staged: stage.Stage) -> Record:
+        """The record with only receipts that hold, and with the one that is asked for."""
+        from prebuilt.core import receipts
+        from prebuilt.inputs.evidence import gather
+
+        is_committed = record is found.record
+        demand = self.declaration.qualification or (is_committed and record.ours.get("qualification"))
+        faults = gather(self.declaration, record, str(staged.out), Digests()).faults
+        for kind in faults if record.ours else ():
+            record = receipts.without(record, kind)
+        if receipts.AGREEMENT not in faults:
+            return record
+        if not demand:  # a store's build, qualified on someone else's samples
+            return record._replace(ours={part: value for part, value in record.ours.items() if part != "qualification"})
+        from prebuilt.jobs.qualification import qualify_staged
+
+        with self._job(found, record.recipe, staged) as job:
+            return qualify_staged(job, record, demand)
 
     def _fetch(self, found: Assessment, staged: stage.Stage) -> Record | None:
         try:
@@ -131,18 +163,25 @@ class Build:
             self.console.say(self._why(found))
         return record
 
-    def _compile(self, found: Assessment, staged: stage.Stage) -> dict[str, object]:
+    def _compile(self, found: Assessment, staged: stage.Stage) -> Record:
+        if not obstacles.absent_gpu(found) and (obstacle := obstacles.in_lfs(found, inputs=True)):
+            raise self._cannot(found, obstacle)
+        with self._job(found, found.facts.recipe, staged) as job:
+            self.console.say(self._why(found))
+            built = job.run()
+        outputs = {name: digests.of_bytes([staged.out / name]) for name in self.declaration.outputs}
+        return check_file.new_record(
+            self.declaration.name, found.facts.recipe, outputs, built, self.declaration.layout()
+        )
+
+    @contextlib.contextmanager
+    def _job(self, found: Assessment, made_from: recipe.Recipe, staged: stage.Stage) -> Iterator[Job]:
         from prebuilt.jobs.job import Job
 
         if advice := obstacles.absent_gpu(found):
             raise _Excused(f"{self._why(found)}\n{advice}")
-        if obstacle := obstacles.in_lfs(found, inputs=True):
-            raise self._cannot(found, obstacle)
-        self.console.say(self._why(found))
         try:
-            return Job(
-                self.declaration, found.facts.recipe, found.package, staged, self.console, self.options.host
-            ).run()
+            yield Job(self.declaration, made_from, found.package, staged, self.console, self.options.host)
         except (PrebuiltError, OSError) as error:
             raise PrebuiltError(f"{self.name}: {explain(error)}\n{UNTOUCHED}") from None
 
@@ -158,8 +197,8 @@ class Build:
         return stamps
 
     def _require_same_inputs(self, found: Assessment, stamps: dict[str, object]) -> None:
-        before = found.facts.recipe
-        changes = recipe.differences(before, scan(self.declaration, before, Snapshot(self.known)).recipe)
+        recorded = found.record.recipe if found.record else {}
+        changes = recipe.differences(found.facts.recipe, scan(self.declaration, recorded, Snapshot(self.known)).recipe)
         now = self._stamps(found)
         changes = changes or [f"{name} was written to" for name in stamps if stamps[name] != now.get(name)]
         if changes:

@@ -14,7 +14,7 @@ from pathlib import Path
 from prebuilt.core import durable, files, flags, machine, pickles, protocol, recipe
 from prebuilt.core.digests import Digests
 from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, unknown
+from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.stage import Stage
 from prebuilt.inputs import onnx, scan, tinygrad_tree
 from prebuilt.inputs.declaration import Declaration, is_inside
@@ -142,19 +142,7 @@ class Job:
         }
 
     def _check_interface(self, graph: onnx.Model) -> None:
-        source = self.declaration.onnx
-        for name, value in graph.inputs.items():
-            if value.dtype == "unsupported":
-                raise PrebuiltError(f"{source}: the input {name} is not a tensor of numbers; export it as one")
-        for name, shape in self.recipe.get("input_shapes", {}).items():
-            if name not in graph.inputs:
-                raise unknown(f"input of {source} in input_shapes:", name, graph.inputs)
-            declared = graph.inputs[name].shape
-            if len(declared) != len(shape) or any(a and a != b for a, b in zip(declared, shape, strict=True)):
-                raise PrebuiltError(
-                    f"input_shapes gives {name} the shape {tuple(shape)}, but {source} declares {declared}; "
-                    "set only the symbolic dimensions, shown as 0"
-                )
+        onnx.as_called(graph.inputs, self.recipe.get("input_shapes", {}), self.declaration.onnx)
         if len(graph.outputs) > 1 and "all_outputs" not in self.recipe:
             self.console.say(
                 f"{self.name} has {len(graph.outputs)} outputs, and openpilot's contract returns the first, "

@@ -45,11 +45,11 @@ def local() -> FolderStore:
 
 
 def push(store: Store, record: Record, outputs: Path, scratch: Path) -> None:
-    for name, digest in record.outputs.items():
+    for name, digest in record.pinned_files.items():
         store.put(f"blobs/{digest}", outputs / name)
     entry = scratch / "entry.json"
-    built = check_file.new_record(record.name, record.recipe, record.outputs, record.built, {"root": os.curdir})
-    entry.write_bytes(documents.render(built.entry()))
+    portable = record._replace(signature=None, ours=record.ours | {"layout": {"root": os.curdir}})
+    entry.write_bytes(documents.render(portable.entry()))
     store.put(f"records/{record.ours['key']}.json", entry)
 
 
@@ -71,4 +71,8 @@ def fetch(store: Store, name: str, wanted: recipe.Recipe, outputs: Path, scratch
             raise Miss(f"its {file} is missing")
         if digests.of_bytes([outputs / file]) != digest:
             raise Miss(f"its {file} is damaged")
+    for pin in record.receipts.values():  # whoever asks for a qualification checks these
+        if pin["file"] in record.outputs or pin["file"] != f"{name}_{pin['file'].rpartition('_')[2]}":
+            raise Miss(f"{place} names a receipt that is not this record's")
+        store.get(f"blobs/{pin['sha256']}", outputs / pin["file"])
     return record

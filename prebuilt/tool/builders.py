@@ -37,7 +37,12 @@ def model(env: Any, source: Any, **given: Any) -> Any:
     named = [Named(nodes[0], "onnx")]
     for part, keyword in (("compiler", "compiler"), ("metadata", "metadata_script")):
         named += [Named(node, "script", part) for node in files_of(env, values[keyword])]
-    return declare(env, values, name, folder, recipe.model_outputs(name), settings, named).nodes
+    rule = declare(env, values, name, folder, recipe.model_outputs(name), settings, named)
+    if values["qualify"] == "agreement":
+        rule.ask_for_agreement(values["samples"], values["thresholds"])
+    elif given.get("samples") or given.get("thresholds"):
+        raise UsageError(f"{name}: samples and thresholds are for qualify='agreement'; add that")
+    return rule.nodes
 
 
 def command(env: Any, target: Any, source: Any, action: Any, **given: Any) -> Any:

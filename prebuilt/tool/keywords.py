@@ -22,12 +22,16 @@ MODEL = SHARED | {
     "out_dir": None,
     "input_shapes": None,
     "outputs": "first",
+    "qualify": "replay",
+    "samples": None,
+    "thresholds": None,
 }
 COMMAND = SHARED | {"name": None, "in_place": False}
 DEFAULTS = MODEL | COMMAND
 _CHOICES = {
     "tinygrad_scope": ("package", "tree"),
     "outputs": ("first", "all"),
+    "qualify": ("replay", "agreement"),
 }
 
 

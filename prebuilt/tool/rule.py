@@ -40,6 +40,7 @@ class Rule:
         self.run, self.env, self.named = run, env, named
         self._partial = declaration
         self.command: str | None = None
+        self.samples: Any = None
         self.for_release = False
         self._assessed: tuple[object, Assessment | None] = (None, None)
 
@@ -66,6 +67,15 @@ class Rule:
         env.Alias(ALL, self.nodes)
         if folder.srcnode() is not folder:
             env.Depends(folder, self.nodes)
+
+    def ask_for_agreement(self, samples: Any, thresholds: Any) -> None:
+        from prebuilt.core.agreement import check_thresholds
+
+        demand = {"samples": ""} | recipe.without_defaults({"thresholds": check_thresholds(thresholds or {})})
+        if samples:
+            self.samples = self.env.arg2nodes(samples, self.env.fs.Entry)[0].srcnode()
+            demand["samples"] = name_in_tree(self.run.root, self.samples.abspath)
+        self._partial = self._partial._replace(qualification=demand)
 
     @functools.cached_property
     def declaration(self) -> Declaration:

@@ -8,6 +8,7 @@ import numpy as np
 from tinygrad import Device, TinyJit
 
 from prebuilt.inputs import onnx
+from prebuilt.qualify.sources import synthetic
 from prebuilt.worker import compat, model, progress, saving
 from prebuilt.worker.adreno import work_groups
 from prebuilt.worker.kernel_cache import Lowering
@@ -29,18 +30,19 @@ def compile_model(
     progress.phase("reading the model")
     if metadata:
         extract(source, metadata, input_shapes)
-    inputs = model.inputs_of(source, input_shapes)
+    graph = onnx.read(source)
+    inputs = onnx.as_called(graph.inputs, input_shapes)
     jit = TinyJit(model.function_of(source, all_outputs), prune=True)
     Device.default.synchronize()
 
     # A JIT's first call is a plain run, which gives the replay check its answers at no cost.
     progress.phase("running it without the JIT")
-    plain = jit(**model.as_tensors(model.random_inputs(inputs, REPLAY_SEED)))
-    np.savez(expected, *model.as_arrays(plain, next(iter(onnx.read(source).outputs))).values())
+    plain = jit(**model.as_tensors(synthetic(inputs, REPLAY_SEED)))
+    np.savez(expected, *model.as_arrays(plain, next(iter(graph.outputs))).values())
     del plain
 
     progress.phase("capturing")
-    jit(**model.as_tensors(model.random_inputs(inputs, CAPTURE_SEED)))
+    jit(**model.as_tensors(synthetic(inputs, CAPTURE_SEED)))
     Device.default.synchronize()
     saving.save(jit, output)
 

@@ -3,46 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tinygrad import Device, Tensor
 
 from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs import onnx
+from prebuilt.qualify.rows import Arrays
 from prebuilt.worker import compat
-
-Arrays = dict[str, NDArray[Any]]
-
-
-class Input(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def inputs_of(path: str, input_shapes: dict[str, list[int]]) -> dict[str, Input]:
-    """The contract takes float16 inputs as float32, and a symbolic dimension as 1 unless it is set."""
-    return {
-        name: Input(
-            tuple(input_shapes.get(name) or [size or 1 for size in value.shape]),
-            "float32" if value.dtype == "float16" else value.dtype,
-        )
-        for name, value in sorted(onnx.read(path).inputs.items())
-    }
-
-
-def random_inputs(inputs: dict[str, Input], seed: int) -> Arrays:
-    """Positive floats and 0 or 1 for wide integers, so that a log, a root or an index stays valid."""
-    generator = np.random.default_rng(seed)
-    arrays = {}
-    for name, (shape, dtype) in inputs.items():
-        if np.dtype(dtype).kind == "f":
-            values: Any = generator.uniform(0.05, 1, shape)
-        else:
-            values = generator.integers(0, {"uint8": 256, "int8": 128}.get(dtype, 2), shape)
-        arrays[name] = np.asarray(values, dtype=dtype)
-    return arrays
 
 
 def as_tensors(arrays: Arrays, devices: dict[str, str] | None = None) -> dict[str, Any]:

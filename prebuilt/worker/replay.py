@@ -12,38 +12,14 @@ from tinygrad.device import Buffer
 
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.inputs import onnx
-from prebuilt.worker import compat, loading, model, progress, saving
+from prebuilt.qualify.rows import Arrays
+from prebuilt.qualify.sources import synthetic
+from prebuilt.worker import loading, model, progress, saving
 from prebuilt.worker.compiler import REPLAY_SEED
 from prebuilt.worker.kernel_cache import Lowering
-from prebuilt.worker.model import Arrays
+from prebuilt.worker.runner import Runner
 
 _NAN = 0xFF  # in every byte, NaN as float16 and as float32
-
-
-class Runner:
-    """Calls a loaded model as openpilot's daemons do: NPY inputs are made once and changed in place."""
-
-    def __init__(self, jit: Any, first_output: str) -> None:
-        self.jit, self.first_output = jit, first_output
-        self.devices = {str(k): device for k, (_, _, device) in compat.expected_inputs(jit.captured).items()}
-        self.held: Arrays = {}
-        self.tensors: dict[str, Any] = {}
-
-    def feed(self, arrays: Arrays) -> None:
-        for name, array in arrays.items():
-            if self.devices[name] == "NPY" and name in self.held:
-                self.held[name][...] = array
-            else:
-                self.held[name] = np.array(array, order="C")
-                self.tensors |= model.as_tensors({name: self.held[name]}, self.devices)
-
-    def step(self) -> Arrays:
-        self.result = self.jit(**self.tensors)
-        return model.as_arrays(self.result, self.first_output)
-
-    def __call__(self, arrays: Arrays) -> Arrays:
-        self.feed(arrays)
-        return self.step()
 
 
 def replay(
@@ -70,8 +46,8 @@ def replay(
     def plain(arrays: Arrays) -> Arrays:
         return model.as_arrays(function()(**model.as_tensors(arrays)), first_output)
 
-    inputs = model.inputs_of(source, input_shapes)
-    arrays = model.random_inputs(inputs, REPLAY_SEED)
+    inputs = onnx.as_called(graph.inputs, input_shapes)
+    arrays = synthetic(inputs, REPLAY_SEED)
     run = Runner(jit, first_output)
     actual = _with_poisoned_scratch(lambda: run(arrays))
     wanted = list((np.load(expected) if expected else plain(arrays)).values())
@@ -80,7 +56,7 @@ def replay(
     _compare(actual, wanted, tolerance)
     _check_buffers(run.result)
 
-    other = model.random_inputs(inputs, REPLAY_SEED + 1)
+    other = synthetic(inputs, REPLAY_SEED + 1)
     ignored = []
     for name in inputs:
         changed = arrays | {name: _different(arrays[name], other[name])}

@@ -1,0 +1,146 @@
+"""Measure a recorded model against onnxruntime, and pin the receipt in its record. Nothing is compiled.
+
+With --against or --budget-ms this is a pilot: is the model as accurate and as fast as the released one?
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+
+from prebuilt.cli import options
+from prebuilt.core import agreement, durable, pilot, receipts, recipe, stage, verdict
+from prebuilt.core.check_file import Record
+from prebuilt.core.digests import Digests
+from prebuilt.core.documents import Json
+from prebuilt.core.errors import PrebuiltError, UsageError
+from prebuilt.inputs.assess import Assessment, assess
+from prebuilt.inputs.declaration import name_in_tree
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.inputs.tree import assess_tree
+from prebuilt.jobs import load_check, obstacles
+from prebuilt.jobs.child import Child
+from prebuilt.jobs.console import Console
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.qualification import Disagreement, Trial, stage_receipt
+from prebuilt.qualify import report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", default=".", metavar="MODEL", help="its pickle or ONNX file, or a folder with one model"
+    )
+    parser.add_argument(
+        "--samples", metavar="PATH", type=os.path.abspath, help="default: those last used, else synthetic"
+    )
+    options.add_thresholds(parser)
+    parser.add_argument("--against", metavar="BASELINE", help="the released build: a tree, an archive or a pickle")
+    parser.add_argument("--baseline-tinygrad", metavar="DIR", type=os.path.abspath, help="if the baseline has none")
+    parser.add_argument("--budget-ms", type=options.positive, metavar="MS", help="the step time allowed")
+    parser.add_argument("--report", metavar="FILE.html", help="write a page of plots, pass or fail")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console, declaration = Console(), _one_model(arguments.model).declaration
+    with stage.held(declaration.folder, declaration.name, console.pause) as staged:
+        found = assess(declaration, Snapshot(Digests()), runs_here=True)
+        record = _usable(found)
+        if advice := obstacles.absent_gpu(found):
+            raise PrebuiltError(f"{declaration.label}: {advice}")
+        demand = dict(record.ours.get("qualification", {"samples": ""}))
+        if arguments.samples:
+            demand["samples"] = name_in_tree(declaration.root, arguments.samples)
+        if thresholds := options.thresholds(arguments):
+            demand["thresholds"] = thresholds
+        job = Job(declaration, record.recipe, found.package, staged, console, {})
+        try:
+            trial = Trial(job, record, declaration.folder, demand)
+            if arguments.against or arguments.budget_ms:
+                with _baseline(arguments, record, console) as baseline:
+                    receipt = trial.pilot(baseline, arguments.budget_ms)
+            else:
+                receipt = trial.agreement()
+        except Disagreement as failure:
+            _report(arguments.report, record, failure.receipt)
+            raise PrebuiltError(f"{declaration.label}: {failure}") from None
+        finally:
+            console.finished(declaration.label)
+        earlier = found.facts.receipts.get(receipts.PILOT)
+        if not (
+            receipt["kind"] == receipts.PILOT and pilot.is_rehearsal(receipt) and earlier and not earlier["rehearsal"]
+        ):
+            staged.install(stage_receipt(record, receipt, demand, staged.out), console.say)
+    _report(arguments.report, record, receipt)
+    return _show(declaration.label, receipt)
+
+
+def _show(label: str, receipt: Json) -> int:
+    count = receipt["samples"]["count"]
+    print(agreement.table(agreement.rows(receipt["slices"], count, receipt["thresholds"], receipt["precision"])))
+    if receipt["kind"] == receipts.AGREEMENT:
+        print(f"{label}: agrees on {count} {'synthetic ' * receipt['samples']['synthetic']}samples")
+        return 0
+    outcome = pilot.judge(receipt)
+    print(
+        "\n  ".join([f"{label}: pilot: {outcome.result}", *dict.fromkeys([*map(str, outcome.tests), *outcome.reasons])])
+    )
+    return int(outcome.result != pilot.PASS)
+
+
+def _report(path: str | None, record: Record, receipt: Json) -> None:
+    if path:
+        durable.replace(path, report.page(record.name, receipt).encode(errors="replace"))
+
+
+def _one_model(
+    path: str, name: str | None = None, tinygrad: str | None = None, target: str | None = None
+) -> Assessment:
+    where = path
+    if not os.path.isdir(path):
+        where, file = os.path.split(os.path.abspath(path))
+        name = file.partition("_tinygrad.pkl")[0].partition(".onnx")[0]
+    tree = assess_tree([where], Digests(), tinygrad)
+    if tree.unreadable:
+        raise UsageError(tree.unreadable[0])
+    found = [
+        each
+        for each in tree.assessments
+        if each.record and each.declaration.outputs == recipe.model_outputs(name or each.record.name)
+        if target in (None, each.record.target)
+        and (where == path or each.declaration.folder == os.path.realpath(where))
+    ]
+    if len(found) != 1:
+        pickles = [
+            os.path.relpath(os.path.join(each.declaration.folder, each.declaration.outputs[0])) for each in found
+        ]
+        wanted = " ".join(filter(None, ["recorded model", name, target and f"for {target}"]))
+        raise UsageError(
+            f"{path} holds {len(found)} of {wanted}; {'name one: ' + ', '.join(pickles) if found else 'build it first'}"
+        )
+    return found[0]
+
+
+def _usable(found: Assessment) -> Record:
+    """A pickle is code: it runs only if its digests pass."""
+    if not found.record or not (found.verdict.ok or found.verdict.state == verdict.UNQUALIFIED):
+        raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}; run scons first")
+    return found.record
+
+
+@contextlib.contextmanager
+def _baseline(
+    arguments: argparse.Namespace, candidate: Record, console: Console
+) -> Iterator[tuple[Child, str, Record] | None]:
+    if not arguments.against:
+        yield None
+        return
+    found = _one_model(arguments.against, candidate.name, arguments.baseline_tinygrad, candidate.target)
+    if not found.verdict.ok or not found.record or not found.package:
+        raise PrebuiltError(
+            f"the baseline is {found.verdict.summary()}; it must verify, on its own tinygrad (--baseline-tinygrad DIR)"
+        )
+    folder, pickle = found.declaration.folder, found.declaration.outputs[0]
+    with load_check.child_to_load(os.path.join(folder, pickle), found.declaration.flags, found.package) as child:
+        yield child, folder, found.record

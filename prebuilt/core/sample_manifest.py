@@ -1,0 +1,108 @@
+"""samples.json, which pins a sample set. docs/formats.md gives the layout."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+
+from prebuilt.core import documents
+from prebuilt.core.digests import Digests, sha256
+from prebuilt.core.documents import Digest, FileName, Json, Number
+from prebuilt.core.errors import PrebuiltError
+
+NAME, REPORT = "samples.json", "VERIFY.json"
+FORMAT = 1
+DEFAULT_COUNT = 16  # of the synthetic samples that stand in where none are named
+_ARRAYS = {str: {"file": FileName, "sha256": Digest, "dtype": str, "shape": [int], "rows": int, "range?": [Number]}}
+_SHAPE = {
+    "count": int,
+    "synthetic": bool,
+    "inputs": _ARRAYS,
+    "order": [int],
+    "groups?": {"labels": [str], "shares?": {str: {"expected": Number, "tolerance": Number}}},
+    "parent?": Digest,
+    "reference?": {"model": Digest, "outputs": _ARRAYS},
+}
+
+
+def is_set(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, NAME))
+
+
+def digest(manifest: Json) -> str:
+    return sha256(documents.canonical(manifest))
+
+
+def share_tolerance(expected: float, count: int) -> float:
+    """Three standard errors of a share, and one sample for rounding."""
+    return round(3 * math.sqrt(expected * (1 - expected) / count) + 1 / count, 6)
+
+
+def read(folder: str) -> Json:
+    path = os.path.join(folder, NAME)
+    if not is_set(folder):
+        raise PrebuiltError(f"{folder} has no {NAME}; make a set with prebuilt samples make")
+    manifest = documents.read(path)
+    documents.check_format(manifest, FORMAT, path)
+    documents.check_shape(manifest, _SHAPE, path)
+    if fault := inconsistency(manifest):
+        raise PrebuiltError(f"{path}: {fault}; make the set again")
+    return manifest
+
+
+def arrays(manifest: Json) -> list[tuple[str, Json]]:
+    return [*manifest["inputs"].items(), *manifest.get("reference", {}).get("outputs", {}).items()]
+
+
+def inconsistency(manifest: Json) -> str:
+    count = manifest["count"]
+    if manifest.get("complete") is not True:
+        return "it is not marked complete"
+    if count < 1 or not manifest["inputs"]:
+        return "it holds no samples"
+    if len(manifest["order"]) != count or sorted(manifest["order"]) != list(range(count)):
+        return f"its order is not a permutation of 0 to {count - 1}"
+    for name, array in arrays(manifest):
+        if array["rows"] != count:
+            return f"{name} has {array['rows']} rows, expected {count}"
+        if len(array.get("range", (0, 0))) != 2:
+            return f"the range of {name} is not a low and a high value"
+    return _group_fault(manifest["groups"], count) if "groups" in manifest else ""
+
+
+def _group_fault(groups: Json, count: int) -> str:
+    if len(groups["labels"]) != count:
+        return f"it has {len(groups['labels'])} group labels, expected {count}"
+    counts: Counter[str] = Counter(groups["labels"])
+    for label, share in groups.get("shares", {}).items():
+        expected, actual = share["expected"], counts[label] / count
+        if not 0 <= expected <= 1 or share["tolerance"] > share_tolerance(expected, count):
+            return f"the share or tolerance of the group {label} does not suit {count} samples"
+        if abs(actual - expected) > share["tolerance"] or (expected and not actual):
+            return f"the group {label} is {actual:.1%} of it, expected {expected:.1%} within {share['tolerance']:.1%}"
+    return ""
+
+
+def source_files(path: str) -> list[str]:
+    """The arrays in a loose source. Other files in a folder are no concern of ours."""
+    if not os.path.isdir(path):
+        return [path]
+    names = sorted(name for name in os.listdir(path) if name.lower().endswith((".npy", ".npz")) and name[0] != ".")
+    return [os.path.join(path, name) for name in names]
+
+
+def identity(path: str | None, known: Digests) -> str | None:
+    """What a receipt knows these samples by. None if they are not here."""
+    if path is None:
+        return sha256(f"synthetic {DEFAULT_COUNT}".encode())
+    if is_set(path):
+        return known.remember("samples", [os.path.join(path, NAME)], lambda _: digest(read(path)))
+    if not os.path.exists(path):
+        return None
+    return sha256(documents.canonical([known.of_parts([file]).digest for file in source_files(path)]))
+
+
+def model_digest(onnx_digests: list[str]) -> str:
+    """The ONNX file's own digest, unless it has external data: then one over them all."""
+    return onnx_digests[0] if len(onnx_digests) == 1 else sha256(documents.canonical(sorted(onnx_digests)))

@@ -1,0 +1,1 @@
+"""Sample sets, the figures that compare outputs, and their report. Needs numpy."""

@@ -1,0 +1,61 @@
+"""The right answers for a sample set, from onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prebuilt.core.documents import Json
+from prebuilt.core.errors import PrebuiltError, missing_extra
+from prebuilt.inputs import onnx
+from prebuilt.qualify import rows, samples
+from prebuilt.worker import progress
+
+
+def session_for(source: str) -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise missing_extra("a set without this model's reference outputs", "onnxruntime", "qualify") from None
+    options = onnxruntime.SessionOptions()
+    # Its optimised INT8 kernels are further from the truth than quantisation is.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def outputs_of(source: str, sample_set: samples.SampleSet) -> Iterator[rows.Arrays]:
+    session, graph = session_for(source), onnx.read(source)
+    for index, row in enumerate(sample_set):
+        progress.detail(f"{index + 1} of {sample_set.count}")
+        results = session.run(
+            list(graph.outputs), {name: row[name].astype(v.dtype) for name, v in graph.inputs.items()}
+        )
+        outputs = dict(zip(graph.outputs, results, strict=True))
+        samples.check_values(outputs, {}, f"the reference for sample {index}")
+        yield outputs
+
+
+def compute(source: str, folder: str, destination: str) -> Json:
+    progress.phase("running onnxruntime")
+    sample_set = samples.SampleSet(folder)
+    return rows.write(Path(destination), "reference", sample_set.count, outputs_of(source, sample_set))
+
+
+def prepare(
+    samples_path: str | None, interface: dict[str, Any], source: str | None, model_digest: str, scratch: str
+) -> Json:
+    """A verified set, and the reference outputs for it: saved ones if they are this model's."""
+    progress.phase("reading the samples")
+    takes = {name: onnx.Value(dtype, tuple(shape)) for name, (dtype, shape) in interface.items()}
+    sample_set = samples.prepare(samples_path, takes, Path(scratch))
+    folder, saved = str(sample_set.folder), sample_set.manifest.get("reference", {})
+    if saved.get("model") == model_digest:
+        reference = {"folder": folder, "outputs": saved["outputs"]}
+    elif source:
+        reference = {"folder": scratch, "outputs": compute(source, folder, scratch)}
+    else:
+        raise PrebuiltError("the ONNX file is not here, and the samples have no reference outputs for it; restore it")
+    manifest = {part: sample_set.manifest[part] for part in ("count", "synthetic", "inputs", "order")}
+    return {"folder": folder, "reference": reference, **manifest}
