@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import os
+from typing import Any
+
+from prebuilt.core.errors import IntegrityError
+
 __version__ = "0.1.0"
+__all__ = ["IntegrityError", "exists", "generate", "identity", "load"]
 
 
 def generate(env: object) -> None:
@@ -14,3 +20,21 @@ def generate(env: object) -> None:
 
 def exists(env: object) -> bool:
     return True
+
+
+def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
+    """Unpickle a recorded output, or raise IntegrityError.
+
+    Its bytes, the tinygrad imported, and the device and renderer selected must be the recorded ones.
+    `device`, spelled as DEV is, names the device where it is not tinygrad's default.
+    """
+    from prebuilt import runtime
+
+    return runtime.load(path, device)
+
+
+def identity(path: str | os.PathLike[str], *, device: str | None = None) -> str:
+    """The key of the recipe that made an output, for logs. It checks the bytes, and imports no tinygrad."""
+    from prebuilt import runtime
+
+    return runtime.identity(path, device)

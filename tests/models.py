@@ -2,12 +2,15 @@
 
 import base64
 import itertools
+import os
 import pickle
 import pickletools
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
+from prebuilt.jobs import toolchain
 
 SLICES = {"probability": slice(0, 1), "features": slice(1, None)}
 
@@ -107,10 +110,14 @@ def saved_weights(data):
     return [array for array in arrays if len(array) > 256 and any(array)]
 
 
+def clang(tree):
+    """tinygrad needs one even to load a CPU pickle."""
+    return toolchain.find_clang(os.environ["PATH"], str(tree.home / "cache")).path
+
+
 def run_pickle(tree, name, inputs, **variables):
     np.savez(tree.home / "inputs.npz", **inputs)
-    wrappers = [str(path) for path in (tree.home / "cache/toolchain").glob("clang-*")]
-    variables = {"DEV": "CPU", "CC": [*wrappers, "clang"][0], **variables}
+    variables = {"DEV": "CPU", "CC": clang(tree), **variables}
     tree.run(tree.python, "-c", _RUN, name, tree.home / "inputs.npz", tree.home / "outputs.npz", **variables)
     return dict(np.load(tree.home / "outputs.npz"))
 

@@ -139,6 +139,13 @@ class Workspace:
     def prebuilt(self, *arguments, **options):
         return self.run(self.python, "-m", "prebuilt", *arguments, **options)
 
+    def peak_megabytes(self, *arguments):
+        """The most memory that any one process of a prebuilt command held."""
+        measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=-3); "
+        measure += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        peak = int(self.run(self.python, "-c", measure, self.python, "-m", "prebuilt", *arguments))
+        return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
     def compiled(self, *arguments, **options):
         """The names of what a build compiled, or took from the store in place of a compile."""
         lines = self.scons(*arguments, **options).splitlines()

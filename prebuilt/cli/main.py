@@ -16,6 +16,9 @@ COMMANDS = {
     "adopt": "upgrade old records, or record pickles built by hand",
     "qualify": "measure a model against onnxruntime, or against the released build",
     "samples": "make or verify a sample set",
+    "package": "make a release archive",
+    "strip": "make a release in place",
+    "unpack": "verify a release archive and install it",
     "merge": "git merge driver for prebuilt_check.json",
     "doctor": "say what this machine can build",
 }

@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 
+from prebuilt.core import flags
 from prebuilt.core.errors import UsageError
 from prebuilt.inputs import tinygrad_tree
 from prebuilt.inputs.declaration import find_root
@@ -16,7 +17,7 @@ def add_tinygrad(parser: argparse.ArgumentParser) -> None:
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="folders or check files (default: .)")
+    parser.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="default: .")
 
 
 def tinygrad_near(folder: str, chosen: str | None) -> str:
@@ -67,3 +68,19 @@ def thresholds(arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
         for name, (value,) in numbers(getattr(arguments, limit), ":", 1, "features=0.02").items():
             found.setdefault(name, {})[limit] = value
     return check_thresholds(found)
+
+
+def add_signers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--signers", metavar="FILE", help="demand a signature by a key in this allowed-signers file")
+
+
+def add_release_gate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", nargs="?", default=".", metavar="PATH", help="default: .")
+    parser.add_argument("--production", action="store_true", help="demand agreement and a pilot on the target hardware")
+    parser.add_argument("--profile", choices=flags.PROFILES, help="demand this profile's flags of every build")
+    parser.add_argument("--flags", help="demand these flags too, laid over the profile's")
+    parser.add_argument("--scons-arg", action="append", default=[], metavar="ARG", help="for scons prebuilt-verify")
+
+
+def required_flags(arguments: argparse.Namespace) -> flags.Flags:
+    return flags.resolve(arguments.profile, arguments.flags)[0]

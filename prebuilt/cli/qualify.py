@@ -11,15 +11,15 @@ import os
 from collections.abc import Iterator
 
 from prebuilt.cli import options
-from prebuilt.core import agreement, durable, pilot, receipts, recipe, stage, verdict
+from prebuilt.cli.choosing import baseline_of, one_model
+from prebuilt.core import agreement, durable, pilot, receipts, stage, verdict
 from prebuilt.core.check_file import Record
 from prebuilt.core.digests import Digests
 from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, UsageError
+from prebuilt.core.errors import PrebuiltError
 from prebuilt.inputs.assess import Assessment, assess
 from prebuilt.inputs.declaration import name_in_tree
 from prebuilt.inputs.snapshot import Snapshot
-from prebuilt.inputs.tree import assess_tree
 from prebuilt.jobs import load_check, obstacles
 from prebuilt.jobs.child import Child
 from prebuilt.jobs.console import Console
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    console, declaration = Console(), _one_model(arguments.model).declaration
+    console, declaration = Console(), one_model(arguments.model).declaration
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
         record = _usable(found)
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             trial = Trial(job, record, declaration.folder, demand)
             if arguments.against or arguments.budget_ms:
-                with _baseline(arguments, record, console) as baseline:
+                with _baseline(arguments, record) as baseline:
                     receipt = trial.pilot(baseline, arguments.budget_ms)
             else:
                 receipt = trial.agreement()
@@ -94,34 +94,6 @@ def _report(path: str | None, record: Record, receipt: Json) -> None:
         durable.replace(path, report.page(record.name, receipt).encode(errors="replace"))
 
 
-def _one_model(
-    path: str, name: str | None = None, tinygrad: str | None = None, target: str | None = None
-) -> Assessment:
-    where = path
-    if not os.path.isdir(path):
-        where, file = os.path.split(os.path.abspath(path))
-        name = file.partition("_tinygrad.pkl")[0].partition(".onnx")[0]
-    tree = assess_tree([where], Digests(), tinygrad)
-    if tree.unreadable:
-        raise UsageError(tree.unreadable[0])
-    found = [
-        each
-        for each in tree.assessments
-        if each.record and each.declaration.outputs == recipe.model_outputs(name or each.record.name)
-        if target in (None, each.record.target)
-        and (where == path or each.declaration.folder == os.path.realpath(where))
-    ]
-    if len(found) != 1:
-        pickles = [
-            os.path.relpath(os.path.join(each.declaration.folder, each.declaration.outputs[0])) for each in found
-        ]
-        wanted = " ".join(filter(None, ["recorded model", name, target and f"for {target}"]))
-        raise UsageError(
-            f"{path} holds {len(found)} of {wanted}; {'name one: ' + ', '.join(pickles) if found else 'build it first'}"
-        )
-    return found[0]
-
-
 def _usable(found: Assessment) -> Record:
     """A pickle is code: it runs only if its digests pass."""
     if not found.record or not (found.verdict.ok or found.verdict.state == verdict.UNQUALIFIED):
@@ -130,17 +102,11 @@ def _usable(found: Assessment) -> Record:
 
 
 @contextlib.contextmanager
-def _baseline(
-    arguments: argparse.Namespace, candidate: Record, console: Console
-) -> Iterator[tuple[Child, str, Record] | None]:
+def _baseline(arguments: argparse.Namespace, candidate: Record) -> Iterator[tuple[Child, str, Record] | None]:
     if not arguments.against:
         yield None
         return
-    found = _one_model(arguments.against, candidate.name, arguments.baseline_tinygrad, candidate.target)
-    if not found.verdict.ok or not found.record or not found.package:
-        raise PrebuiltError(
-            f"the baseline is {found.verdict.summary()}; it must verify, on its own tinygrad (--baseline-tinygrad DIR)"
-        )
-    folder, pickle = found.declaration.folder, found.declaration.outputs[0]
-    with load_check.child_to_load(os.path.join(folder, pickle), found.declaration.flags, found.package) as child:
-        yield child, folder, found.record
+    with baseline_of(arguments.against, candidate, arguments.baseline_tinygrad) as (found, record):
+        folder, pickle = found.declaration.folder, found.declaration.outputs[0]
+        with load_check.child_to_load(os.path.join(folder, pickle), found.declaration.flags, found.package) as child:
+            yield child, folder, record

@@ -1,4 +1,7 @@
-"""Check every prebuilt_check.json under the paths, from its records alone: no SCons, no compile."""
+"""Check every prebuilt_check.json under the paths, from its records alone: no SCons, no compile.
+
+A path is a folder, a check file, or a release, packed or unpacked.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,8 @@ from prebuilt.cli import options
 from prebuilt.core import check_file, recipe, verdict
 from prebuilt.core.digests import Digests
 from prebuilt.core.documents import Json
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.protocol import UNPACKING, is_release
 from prebuilt.inputs.assess import Assessment
 from prebuilt.inputs.tree import assess_tree
 
@@ -23,18 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--load", action="store_true", help="also unpickle each output, in a child process")
     parser.add_argument("--no-cache", action="store_true", help="read every byte, trusting no remembered digest")
     options.add_tinygrad(parser)
+    options.add_signers(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    releases = [path for path in arguments.paths if _is_release(path) or arguments.signers]
     known = Digests(None if arguments.no_cache else os.path.realpath(arguments.paths[0]))
-    tree = assess_tree(arguments.paths, known, arguments.tinygrad)
+    tree = assess_tree([path for path in arguments.paths if path not in releases], known, arguments.tinygrad)
     known.save()
-    assessments = tree.assessments
-    if arguments.load:
-        from prebuilt.jobs.load_check import with_load_check
-
-        assessments = [with_load_check(each) for each in assessments]
-    errors = tree.unreadable
+    assessments, errors = _loaded(list(tree.assessments), arguments), list(tree.unreadable)
+    for path in releases:
+        try:
+            assessments += _release(path, arguments)
+        except PrebuiltError as error:
+            errors += [f"{path}: {line.removeprefix(f'{path}: ')}" for line in str(error).splitlines()]
+            tree.unreadable.extend([path] * (error.exit_status == 2))
     if not assessments and not errors:
         errors = [f"no record under {', '.join(arguments.paths)}; run scons to build, or name another folder"]
     status = 2 if tree.unreadable else int(bool(errors) or not all(each.verdict.ok for each in assessments))
@@ -49,13 +57,47 @@ def run(arguments: argparse.Namespace) -> int:
         return status
     for each in assessments:
         print(_lines(each))
-    if not all(each.verdict.ok for each in assessments):
+    if not all(each.verdict.ok or each.declaration.shipped for each in assessments):
         print("prebuilt: run scons to bring these up to date, and commit what it writes")
-    if assessments:
-        print(f"prebuilt: {_SCOPE}", flush=True)
-    for error in errors:
-        print(f"prebuilt: {error}", file=sys.stderr)
+    if tree.assessments:
+        print(f"prebuilt: {_SCOPE}")
+    sys.stdout.flush()
+    for line in errors:
+        print(f"prebuilt: {line}", file=sys.stderr)
     return status
+
+
+def _is_release(path: str) -> bool:
+    if os.path.exists(os.path.join(path, UNPACKING)):
+        from prebuilt.release.unpack import finish_interrupted
+
+        finish_interrupted(path)
+    return is_release(path) if os.path.isdir(path) else path.endswith((".tar.gz", ".tgz"))
+
+
+def _loaded(assessments: list[Assessment], arguments: argparse.Namespace) -> list[Assessment]:
+    if not arguments.load:
+        return assessments
+    from prebuilt.jobs.load_check import with_load_check
+
+    return [with_load_check(each) for each in assessments]
+
+
+def _release(path: str, arguments: argparse.Namespace) -> list[Assessment]:
+    from prebuilt.release import contents
+
+    with contents.opened(path) as (folder, members):
+        release = contents.check(folder, members, arguments.signers, arguments.tinygrad)
+        signed = f"signed by {release.signer}" if release.signer else "no signer was checked"
+        return [
+            each._replace(
+                declaration=each.declaration._replace(
+                    folder=os.path.join(path, os.path.relpath(each.declaration.folder, folder.resolve()))
+                ),
+                verdict=each.verdict._replace(notes=(*each.verdict.notes, signed)),
+            )
+            for each in _loaded(release.assessments, arguments)
+        ]
 
 
 def _lines(found: Assessment) -> str:

@@ -6,12 +6,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from prebuilt.core import documents, files, recipe
 from prebuilt.core.digests import sha256
 from prebuilt.core.documents import Digest, FileName, Json
 from prebuilt.core.errors import UsageError
+from prebuilt.core.protocol import PROVENANCE
 
 NAME = "prebuilt_check.json"
 FORMAT = 1
@@ -121,19 +123,23 @@ def in_folder(folder: files.StrPath) -> CheckFile:
 
 
 def find(path: str) -> list[str]:
-    """The check files at or under a path. Hidden folders and links to folders are not entered."""
+    """The check files at or under a path. Hidden folders, links to folders and releases are not entered."""
     if not os.path.exists(path):
         raise UsageError(f"{path} does not exist; name a folder or a {NAME}")
     if not os.path.isdir(path):
         return [path]
-    found = []
-    with os.scandir(path) as entries:
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            if entry.name == NAME:
-                found.append(os.path.normpath(entry.path))
-            elif entry.is_dir(follow_symlinks=False) and _may_hold_models(entry):
-                found += find(entry.path)
-    return found
+    return sorted(os.path.normpath(os.path.join(folder, NAME)) for folder, names in walk(path) if NAME in names)
+
+
+def walk(folder: str, is_top: bool = True) -> Iterator[tuple[str, list[str]]]:
+    with os.scandir(folder) as scanned:
+        entries = list(scanned)
+    names = [entry.name for entry in entries]
+    if is_top or PROVENANCE not in names:
+        yield folder, names
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False) and _may_hold_models(entry):
+                yield from walk(entry.path, False)
 
 
 def _may_hold_models(folder: os.DirEntry[str]) -> bool:

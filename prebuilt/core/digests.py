@@ -73,7 +73,7 @@ class Digests:
         saved = self.path and cache.is_private(cache.folder()) and cache.read_entry(self.path)
         self.known: dict[str, tuple[list[Stamp], Any]] = marshal.loads(saved) if saved else {}
         self.changed = False
-        self._prefetched: dict[str, tuple[str, bool]] = {}
+        self._prefetched: dict[tuple[str, ...], tuple[str, bool]] = {}
 
     def remember(self, kind: str, paths: list[str], compute: Callable[[list[str]], T]) -> T:
         """`compute(paths)`, unless it is known and none of the files has changed. It returns plain data."""
@@ -90,7 +90,12 @@ class Digests:
         return value
 
     def of_parts(self, paths: list[str]) -> Content:
-        return Content(*self._prefetched.pop(paths[0], None) or self.remember("content", paths, _content))
+        return Content(*self._prefetched.pop(tuple(paths), None) or self.remember("content", paths, _content))
+
+    def keep(self, paths: list[str]) -> Content:
+        """Like `of_parts`, and the next call of that gets the same answer without reading again."""
+        self._prefetched[tuple(paths)] = content = self.remember("content", paths, _content)
+        return Content(*content)
 
     def knows(self, paths: list[str]) -> bool:
         return self.known.get(f"content {paths[0]}", [None])[0] == list(map(stamp, paths))
@@ -104,7 +109,7 @@ class Digests:
         def work() -> None:
             for paths in pending:
                 with contextlib.suppress(OSError, files.PointerError):  # `of_parts` will raise it again
-                    self._prefetched[paths[0]] = self.remember("content", paths, _content)
+                    self.keep(paths)
 
         threads = [threading.Thread(target=work, daemon=True) for _ in range(min(os.cpu_count() or 1, 8))]
         for thread in threads:

@@ -21,6 +21,17 @@ class NotOnnxError(PrebuiltError):
     pass
 
 
+class IntegrityError(PrebuiltError):
+    """What `prebuilt.load` raises for every refusal."""
+
+    def __init__(self, path: object, cause: str, expected: object, actual: object) -> None:
+        super().__init__(path, cause, expected, actual)
+        self.path, self.cause, self.expected, self.actual = str(path), cause, expected, actual
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause} (expected {self.expected}, actual {self.actual})"
+
+
 def unknown(kind: str, given: str, known: Iterable[str]) -> UsageError:
     import difflib
 

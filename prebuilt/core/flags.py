@@ -18,6 +18,7 @@ PROFILES = {
 }
 IR3 = "QCOM:IR3"
 DEVICES = ("QCOM", "AMD", "NV", "CUDA", "METAL", "CL", "GPU", "LLVM", "CPU")
+RENDERERS = ("IR3", "LLVM", "X86", "LVP", "PTX", "NAK")
 _RESERVED = ("PATH", "PYTHONPATH", "HOME", "CACHEDB", "PREBUILT_CHILD")
 
 
@@ -66,11 +67,18 @@ def target(flags: Flags) -> str:
 
     QCOM:IR3 is a target of its own, because the runtime cannot load one renderer's kernels as the other's.
     """
+    chosen = device_and_renderer(flags)
+    return chosen if chosen == IR3 else chosen.partition(":")[0]
+
+
+def device_and_renderer(flags: Flags) -> str:
+    """As DEV spells them today, however these flags do. A device's default renderer is left out."""
     named = flags.get("DEV") or next((name for name in DEVICES if flags.get(name) == "1"), "")
-    device, _, renderer = named.upper().split(";")[0].rpartition("+")[2].partition(":")
-    if device == "QCOM" and (renderer.startswith("IR3") or flags.get("QCOM_IR3") == "1"):
-        return IR3
-    return "CPU" if device == "LLVM" else device
+    device, renderer, *_ = f"{named.upper().split(';')[0].rpartition('+')[2]}:".split(":")
+    if device == "LLVM":
+        return "CPU:LLVM"
+    renderer = renderer or next((name for name in RENDERERS if flags.get(f"{device}_{name}") == "1"), "")
+    return f"{device}:{renderer}" if renderer in RENDERERS else device
 
 
 def needed_gpu(flags: Flags) -> str:

@@ -1,10 +1,26 @@
 """Names that separate processes must agree on."""
 
+import os
+
 # The lines of a child's log that are meant for the user.
 PHASE = "prebuilt-phase: "
 NOTICE = "prebuilt-notice: "
 
-STAGE_PREFIX = ".prebuilt-stage-"
+STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
+
+# At the top of a release.
+SUMS, PROVENANCE = "SHA256SUMS", "prebuilt_provenance.intoto.json"
 
 # In a recipe's command, what differs between machines.
 ROOT, STAGE, HOME = "@ROOT@", "@STAGE@", "@HOME@"
+
+
+def is_release(folder: str | os.PathLike[str]) -> bool:
+    """Other things have a SHA256SUMS too. Ours names our provenance."""
+    if os.path.exists(os.path.join(folder, PROVENANCE)):
+        return True
+    try:
+        with open(os.path.join(folder, SUMS), "rb") as file:
+            return PROVENANCE.encode() in file.read(1 << 22)
+    except OSError:
+        return False

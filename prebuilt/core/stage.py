@@ -56,13 +56,14 @@ class Stage:
         previous: Record | None,
         say: Callable[[str], None],
     ) -> None:
-        ours = previous.pinned_files if previous and previous.ours and not previous.built.get("adopted") else {}
+        """Every file is saved, in case it was never committed. Only one that we did not build is news."""
+        built = previous.outputs if previous and previous.ours and not previous.built.get("adopted") else {}
         for name, digest in before.items():
             if digest and digest not in after.values():
-                saved = save_copy(self.folder / name, digest)
-                if (name not in ours and files.whole_name(name) in ours) or ours.get(name) == digest:
-                    continue  # saved too, in case it was never committed, but no news to anyone
-                say(f"{self.name}: the old {name} is saved as {saved}")
+                saved, whole = save_copy(self.folder / name, digest), files.whole_name(name)
+                is_ours = built.get(name) == digest or (whole != name and whole in built)
+                if not is_ours and not (previous and any(name == pin["file"] for pin in previous.receipts.values())):
+                    say(f"{self.name}: the old {name} is saved as {saved}")
 
     def _begin(self, journal: documents.Json, checks: check_file.CheckFile) -> None:
         durable.replace(self._journal, documents.render(journal | {"previous": checks.document.get(self.name)}))
@@ -199,6 +200,12 @@ def sweep(folder: files.StrPath) -> None:
             stage = Stage(folder, entry.removeprefix(STAGE_PREFIX))
             if (descriptor := stage._lock()) is not None:
                 stage._release(descriptor)
+
+
+def sweep_tree(path: str) -> None:
+    for folder, names in check_file.walk(path) if os.path.isdir(path) else ():
+        if any(name.startswith(STAGE_PREFIX) for name in names):
+            sweep(folder)
 
 
 def save_copy(path: Path, digest: str) -> Path:

@@ -14,6 +14,9 @@ UNTIDY, UNQUALIFIED = "untidy", "unqualified"  # the bytes are good: mended with
 STALE, DAMAGED, UNRECORDED = "stale", "damaged", "unrecorded"
 UNLOADABLE = "unloadable"  # only the load check finds this
 
+CROSS_BUILT = "cross-built: it has not run on an Adreno GPU, and needs DEV=QCOM:IR3 and tinymesa on the device"
+NO_TINYGRAD = "tinygrad was not checked; say what it will run on with --tinygrad DIR"
+
 
 class Output(NamedTuple):
     """An output as it lies on disk."""
@@ -36,6 +39,8 @@ class Facts(NamedTuple):
     old_signatures: tuple[str, ...] = ()  # for a record of the forks' script: one per spelling of the flags
     cpu_shortfall: str = ""
     runs_here: bool = False  # whether the caller will use the outputs on this machine
+    shipped: bool = False  # in a release archive, which holds no inputs at all
+    tinygrad_unseen: bool = False
     qualification_faults: tuple[str, ...] = ()
     qualification_notes: tuple[str, ...] = ()
     receipts: Mapping[str, Json] = {}  # the summary of each that is intact
@@ -72,7 +77,7 @@ def judge(record: Record | None, facts: Facts) -> Verdict:
     if stale or damage:
         return Verdict(STALE if stale else DAMAGED, (*stale, *damage))
     notes += [f"{name} is absent; the record of how it is made holds" for name in facts.vouched]
-    notes += facts.qualification_notes
+    notes += [*facts.qualification_notes, *[NO_TINYGRAD] * facts.tinygrad_unseen]
     unchecked = tuple(name for name in unchecked if name not in facts.vouched)
     if clutter := [reason for output in facts.outputs.values() for reason in output.clutter]:
         return Verdict(UNTIDY, tuple(clutter), tuple(notes), unchecked)
@@ -83,9 +88,9 @@ def judge(record: Record | None, facts: Facts) -> Verdict:
 
 def _dropped_by_release(facts: Facts) -> tuple[str, ...]:
     """A tree without an ONNX file or a compile script is a release, and may lack other inputs too."""
-    unvouched = set(facts.recipe.get("generated", ())) - set(facts.vouched)
+    unvouched = set() if facts.shipped else set(facts.recipe.get("generated", ())) - set(facts.vouched)
     absent = [name for name, digest in recipe.inputs(facts.recipe).items() if not digest and name not in unvouched]
-    is_release = any(name in absent for name in recipe.inputs(facts.recipe, "onnx", "script"))
+    is_release = facts.shipped or any(name in absent for name in recipe.inputs(facts.recipe, "onnx", "script"))
     return tuple(absent if is_release else [name for name in absent if name in facts.vouched])
 
 
@@ -104,9 +109,6 @@ def _recipe_faults(record: Record, facts: Facts, unchecked: tuple[str, ...]) -> 
     if record.built.get("ran_on") == "cpu twins":
         notes.append(CROSS_BUILT)
     return stale, notes
-
-
-CROSS_BUILT = "cross-built: it has not run on an Adreno GPU, and needs DEV=QCOM:IR3 and tinymesa on the device"
 
 
 def _old_rule(record: Record, facts: Facts, unchecked: tuple[str, ...]) -> tuple[list[str], list[str]]:

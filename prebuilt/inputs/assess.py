@@ -38,10 +38,12 @@ def assess_record(
         found.faults,
         found.pointers,
         runs_here=runs_here,
+        shipped=declaration.shipped,
+        tinygrad_unseen="tinygrad" in found.recipe and not found.package and not found.faults,
     )
     if record and record.ours:
         facts = facts._replace(
-            vouched=_vouched(declaration, found.recipe, record, snapshot),
+            vouched=() if declaration.shipped else _vouched(declaration, found.recipe, record, snapshot),
             cpu_shortfall=machine.cpu_shortfall(record.built.get("cpu")),
         )
     elif record and not found.faults and not found.pointers:
@@ -84,13 +86,26 @@ def _vouched(declaration: Declaration, present: recipe.Recipe, record: Record, s
             made_it = maker.ours and maker.outputs.get(file) == recipe.inputs(record.recipe).get(name)
             if made_it and not recipe.inputs(maker.recipe).keys() & snapshot.vouching:
                 snapshot.vouching.add(name)  # records that claim to have made each other must not loop
-                if without_outputs(assess_record(from_record(folder, maker), maker, snapshot), {file}).verdict.ok:
+                if _without_outputs(assess_record(from_record(folder, maker), maker, snapshot), {file}).verdict.ok:
                     found.append(name)
                 snapshot.vouching.discard(name)
     return tuple(found)
 
 
-def without_outputs(assessment: Assessment, dropped: set[str]) -> Assessment:
+def without_dropped_steps(assessments: list[Assessment]) -> list[Assessment]:
+    """A release drops a generated ONNX file too. The record that made it is not damaged by that."""
+    steps = {
+        each.declaration.path(name) for each in assessments for name in each.facts.vouched if name.endswith(".onnx")
+    }
+    return [
+        _without_outputs(each, {n for n in each.facts.outputs if os.path.join(each.declaration.folder, n) in steps})
+        if steps
+        else each
+        for each in assessments
+    ]
+
+
+def _without_outputs(assessment: Assessment, dropped: set[str]) -> Assessment:
     """The verdict where absent outputs with these names were only a step on the way, and were dropped."""
     facts = assessment.facts
     gone = [name for name in dropped if facts.outputs.get(name) == verdict.Output()]

@@ -25,6 +25,7 @@ class Declaration(NamedTuple):
     tinygrad: str | None = None  # absolute; None for the installed package
     chunk: bool | None = None  # None takes the outputs in either form
     qualification: Json | None = None
+    shipped: bool = False  # in a release archive: any input may be absent, and tinygrad counts only if it is named
 
     @property
     def outputs(self) -> list[str]:

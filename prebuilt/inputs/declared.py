@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from prebuilt.core import check_file
-from prebuilt.inputs.assess import assess
+from prebuilt.inputs.assess import assess, without_dropped_steps
 from prebuilt.inputs.declaration import Declaration
 from prebuilt.inputs.snapshot import Snapshot
 
@@ -15,8 +15,8 @@ def check_declarations(
     root: str, declarations: list[Declaration], snapshot: Snapshot, say: Callable[[str], None]
 ) -> list[str]:
     faults = [] if declarations else ["nothing is declared; add env.PrebuiltModel(...) to an SConscript"]
-    for declaration in declarations:
-        found = assess(declaration, snapshot).verdict
+    for each in without_dropped_steps([assess(declaration, snapshot) for declaration in declarations]):
+        declaration, found = each.declaration, each.verdict
         label = os.path.relpath(os.path.join(declaration.folder, declaration.name), root)
         if found.ok:
             say(f"{label} is {found.state}")

@@ -24,7 +24,9 @@ class Scan(NamedTuple):
 def scan(declaration: Declaration, recorded: recipe.Recipe, snapshot: Snapshot) -> Scan:
     """`recorded` supplies the names that cannot be found because the file that holds them is absent."""
     present, faults, package = dict(declaration.settings), [], None
-    if "tinygrad" in present:
+    if "tinygrad" in present and declaration.shipped and not declaration.tinygrad:
+        present["tinygrad"] = recorded.get("tinygrad", {})
+    elif "tinygrad" in present:
         try:
             package = tinygrad_tree.find_package(declaration.tinygrad)
             digests = snapshot.tinygrad(package, present["tinygrad"].get("scope"))
@@ -56,7 +58,7 @@ def scan(declaration: Declaration, recorded: recipe.Recipe, snapshot: Snapshot) 
         add(name, role)
     for name in _named_in_command(declaration, recorded):
         add(name, role_of(name))
-    is_release = not all(recipe.inputs({"inputs": inputs}, "onnx", "script").values())
+    is_release = declaration.shipped or not all(recipe.inputs({"inputs": inputs}, "onnx", "script").values())
 
     for name, digest in inputs.get("onnx", {}).items():
         if digest and name not in pointers:
@@ -76,6 +78,10 @@ def scan(declaration: Declaration, recorded: recipe.Recipe, snapshot: Snapshot) 
             add(name, role)
     if inputs:
         present["inputs"] = inputs
+    if "checksums" in present:
+        from prebuilt.inputs import publisher
+
+        faults += publisher.faults(declaration, present)
     return Scan(present, tuple(faults), tuple(pointers), package)
 
 

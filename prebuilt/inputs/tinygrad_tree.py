@@ -44,6 +44,11 @@ def _from_import_hooks() -> str | None:
     return os.path.dirname(spec.origin) if spec and spec.origin else None
 
 
+def in_package(name: str) -> bool:
+    """Whether the default scope takes a file of this name."""
+    return name.startswith("tinygrad/") and not name.endswith(_DOCUMENTS)
+
+
 def list_files(package: str, scope: str | None) -> dict[str, str]:
     """Paths by their name from the checkout's root."""
     if scope == "tree":

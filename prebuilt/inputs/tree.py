@@ -9,7 +9,7 @@ from typing import NamedTuple
 from prebuilt.core import check_file, files, recipe, verdict
 from prebuilt.core.digests import Digests
 from prebuilt.core.errors import PrebuiltError, UsageError, explain
-from prebuilt.inputs.assess import Assessment, assess_record, without_outputs
+from prebuilt.inputs.assess import Assessment, assess_record, without_dropped_steps
 from prebuilt.inputs.declaration import Declaration, from_record
 from prebuilt.inputs.snapshot import Snapshot
 
@@ -49,11 +49,7 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
 
     _hash_large_files(declared, digests)
     assessments = [_with_plugin_versions(assess_record(d, record, snapshot)) for d, record in declared]
-    steps = {a.declaration.path(name) for a in assessments for name in a.facts.vouched if name.endswith(".onnx")}
-    for index, each in enumerate(assessments):
-        if dropped := {name for name in each.facts.outputs if os.path.join(each.declaration.folder, name) in steps}:
-            assessments[index] = without_outputs(each, dropped)
-    return Tree(assessments, unreadable)
+    return Tree(without_dropped_steps(assessments), unreadable)
 
 
 def _with_plugin_versions(assessment: Assessment) -> Assessment:

@@ -11,7 +11,7 @@ from SCons.Node.Python import Value
 from prebuilt.core import check_file, documents, files, flags, recipe
 from prebuilt.core.errors import UsageError
 from prebuilt.inputs import tinygrad_tree
-from prebuilt.inputs.declaration import Declaration, is_inside, role_of, tinygrad_settings
+from prebuilt.inputs.declaration import Declaration, is_inside, name_in_tree, role_of, tinygrad_settings
 from prebuilt.tool import command_line, keywords
 from prebuilt.tool.rule import Named, Rule
 from prebuilt.tool.run import Run
@@ -37,6 +37,8 @@ def model(env: Any, source: Any, **given: Any) -> Any:
     named = [Named(nodes[0], "onnx")]
     for part, keyword in (("compiler", "compiler"), ("metadata", "metadata_script")):
         named += [Named(node, "script", part) for node in files_of(env, values[keyword])]
+    for receipt in files_of(env, values["receipt"]):
+        settings["checksums"] = name_in_tree(Run.of(env).root, receipt.srcnode().abspath)
     rule = declare(env, values, name, folder, recipe.model_outputs(name), settings, named)
     if values["qualify"] == "agreement":
         rule.ask_for_agreement(values["samples"], values["thresholds"])

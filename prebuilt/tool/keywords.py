@@ -25,9 +25,11 @@ MODEL = SHARED | {
     "qualify": "replay",
     "samples": None,
     "thresholds": None,
+    "receipt": None,
 }
 COMMAND = SHARED | {"name": None, "in_place": False}
-DEFAULTS = MODEL | COMMAND
+RELEASE = {"sign": None, "production": False, "require_profile": None, "require_flags": None, "chunk_over": None}
+DEFAULTS = MODEL | COMMAND | RELEASE
 _CHOICES = {
     "tinygrad_scope": ("package", "tree"),
     "outputs": ("first", "all"),

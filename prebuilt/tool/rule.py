@@ -41,7 +41,6 @@ class Rule:
         self._partial = declaration
         self.command: str | None = None
         self.samples: Any = None
-        self.for_release = False
         self._assessed: tuple[object, Assessment | None] = (None, None)
 
         suffix = files.MANIFEST if declaration.chunk else ""
@@ -126,9 +125,7 @@ class Rule:
 
         run = self.run
         host = {name: os.pathsep.join(map(str, self.env.Flatten(value))) for name, value in self.env["ENV"].items()}
-        options = Options(
-            run.option("mode"), run.option("replace"), self.for_release or run.was_named(self.nodes), host
-        )
+        options = Options(run.option("mode"), run.option("replace"), run.was_named(self.nodes), host)
         try:
             if run.option("adopt"):
                 from prebuilt.jobs.adopt import adopt

@@ -9,7 +9,7 @@ from typing import Any
 from SCons.Errors import UserError
 
 from prebuilt.core.errors import PrebuiltError
-from prebuilt.tool import builders, keywords
+from prebuilt.tool import builders, keywords, release
 from prebuilt.tool.run import Run
 
 
@@ -18,6 +18,7 @@ def generate(env: Any) -> None:
     env.SetDefault(**{keywords.variable(name): default for name, default in keywords.DEFAULTS.items()})
     env.AddMethod(_reporting(builders.model), "PrebuiltModel")
     env.AddMethod(_reporting(builders.command), "PrebuiltCommand")
+    env.AddMethod(_reporting(release.release), "PrebuiltRelease")
 
 
 def _reporting(builder: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.flags import RENDERERS
 
 Size = tuple[int, ...]
 _MESA = "runtime/support/compiler_mesa.py"
@@ -45,6 +46,14 @@ def respell_flags(package: str) -> None:
 def _source(package: str, name: str) -> str:
     with open(os.path.join(package, name), encoding="utf-8") as file:
         return file.read()
+
+
+def selected_device() -> str:
+    """The default device and the renderer that it has really chosen, as DEV spells them today."""
+    from tinygrad import Device
+
+    renderer = type(Device.default.renderer).__name__
+    return ":".join([Device.DEFAULT.partition(":")[0], *(name for name in RENDERERS if name in renderer)])
 
 
 def onnx_runner(path: str) -> Any:

@@ -1,0 +1,27 @@
+"""Make a release of every build under PATH: a .tar.gz, or a folder. Anything unfit refuses the whole."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from prebuilt.cli import options
+from prebuilt.release import gate
+from prebuilt.release.package import package
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_release_gate(parser)
+    parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a .tar.gz, or else a folder")
+    parser.add_argument("--sign", metavar="KEY", help="sign it with this OpenSSH key")
+    parser.add_argument("--chunk-over", type=options.positive, metavar="MIB", help="store larger outputs in chunks")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    demands = gate.Demands(arguments.production, options.required_flags(arguments))
+    assessments = gate.assess_for_release(arguments.path, demands, arguments.scons_arg)
+    base = os.path.realpath(arguments.path if os.path.isdir(arguments.path) else os.path.dirname(arguments.path))
+    count = package(assessments, base, arguments.out.absolute(), arguments.sign, arguments.chunk_over)
+    print(f"{arguments.out}: {count} build{'s' * (count != 1)}, {'signed' if arguments.sign else 'not signed'}")
+    return 0

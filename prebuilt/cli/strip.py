@@ -1,0 +1,27 @@
+"""Make a release in place: verify every build under PATH, then delete their ONNX sources."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from prebuilt.cli import options
+from prebuilt.core import stage
+from prebuilt.jobs.console import Console
+from prebuilt.release import gate
+from prebuilt.release.strip import strip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_release_gate(parser)
+    parser.add_argument("--dry-run", action="store_true", help="say what would go")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console, base = Console(), os.path.realpath(arguments.path)
+    if not arguments.dry_run:
+        stage.sweep_tree(base)
+    demands = gate.Demands(arguments.production, options.required_flags(arguments), sources=False)
+    assessments = gate.assess_for_release(arguments.path, demands, arguments.scons_arg)
+    strip(assessments, base, arguments.dry_run, console.say, console.warn)
+    return 0

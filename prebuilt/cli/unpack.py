@@ -1,0 +1,26 @@
+"""Verify a release archive, then install all of it into DIR, or nothing."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from prebuilt.cli import options
+from prebuilt.core import verdict
+from prebuilt.release.unpack import unpack
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", metavar="ARCHIVE")
+    parser.add_argument("destination", type=Path, metavar="DIR")
+    options.add_signers(parser)
+    options.add_tinygrad(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    release = unpack(arguments.archive, arguments.destination, arguments.signers, arguments.tinygrad, print)
+    signed = f"signed by {release.signer}" if release.signer else "no signer was checked"
+    print(f"{arguments.destination}: {len(release.listed)} files installed; {signed}")
+    if any(verdict.NO_TINYGRAD in each.verdict.notes for each in release.assessments):
+        print(verdict.NO_TINYGRAD)
+    return 0

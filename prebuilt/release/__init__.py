@@ -1,0 +1,1 @@
+"""Releases: making them, checking them, installing them."""

@@ -1,0 +1,82 @@
+"""A release as one .tar.gz: written the same way every time, and read without trust."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import shutil
+import tarfile
+import zlib
+from pathlib import Path
+
+from prebuilt.core import documents, files
+from prebuilt.core.errors import PrebuiltError, UsageError
+
+SUFFIXES = (".tar.gz", ".tgz")
+MAX_BYTES = 8 << 30
+MAX_MEMBERS = 10_000
+
+
+def is_archive(path: files.StrPath) -> bool:
+    return os.fspath(path).endswith(SUFFIXES) and not os.path.isdir(path)
+
+
+def write(folder: Path, destination: Path) -> None:
+    with (
+        open(destination, "wb") as raw,
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) as compressed,  # weights barely compress
+        tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as archive,
+    ):
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            member = tarfile.TarInfo(path.relative_to(folder).as_posix())
+            member.size = path.stat().st_size
+            with path.open("rb") as file:
+                archive.addfile(member, file)
+
+
+class _Bounded(gzip.GzipFile):
+    """tarfile reads an extended header in one piece, whatever size it claims, and skips nothing for free."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= files.BLOCK or self.tell() > 2 * MAX_BYTES:
+            raise tarfile.ReadError("a header is too large")
+        return super().read(size)
+
+
+def is_safe_name(name: str) -> bool:
+    return all(map(documents.is_file_name, name.split("/")))
+
+
+def extract(source: files.StrPath, folder: Path) -> list[str]:
+    """Plain files only, into an empty folder. Returns their names."""
+    if not os.path.isfile(source):
+        raise UsageError(f"{source} does not exist; name an archive")
+    names, total = [], 0
+    try:
+        with _Bounded(source) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+            for count, member in enumerate(archive):
+                name, total = member.name.removeprefix("./"), total + member.size
+                if refusal := _refusal(member, name, count, total, folder):
+                    raise PrebuiltError(f"{source}: the member {member.name!r} {refusal}; get the archive again")
+                if content := archive.extractfile(member):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    with open(folder / name, "xb") as file:
+                        shutil.copyfileobj(content, file, files.BLOCK)
+                    names.append(name)
+            while stream.read(files.BLOCK):  # to the end, where gzip checks its sum
+                pass
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RecursionError, ValueError) as error:
+        raise PrebuiltError(f"{source} is not a whole .tar.gz ({error}); get it again") from None
+    return names
+
+
+def _refusal(member: tarfile.TarInfo, name: str, count: int, total: int, folder: Path) -> str:
+    if member.isdir() and name == ".":
+        return ""
+    if not is_safe_name(name):
+        return "is an absolute path, or leads out of the folder"
+    if not (member.isreg() or member.isdir()) or member.issparse():
+        return "is a link or a special file"
+    if count >= MAX_MEMBERS or total > MAX_BYTES or member.size < 0:
+        return f"takes it past the limit of {MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB"
+    return "appears twice" if member.isreg() and (folder / name).exists() else ""

@@ -1,0 +1,101 @@
+"""Checks a release, packed or unpacked: the signature, then the listed bytes, then the records."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.core import cache, check_file, checksums, digests, documents, files
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.protocol import PROVENANCE, SUMS
+from prebuilt.inputs.assess import Assessment, assess_record
+from prebuilt.inputs.declaration import Declaration, from_record, is_inside
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.release import archive, signing
+
+SIGNATURE = SUMS + signing.SUFFIX
+
+
+class Release(NamedTuple):
+    listed: dict[str, str]
+    signer: str
+    assessments: list[Assessment]
+
+    def require_ok(self, place: object) -> Release:
+        if faults := [
+            f"{each.declaration.label} is {each.verdict.summary()}" for each in self.assessments if not each.verdict.ok
+        ]:
+            raise PrebuiltError("\n".join(f"{place}: {fault}" for fault in faults))
+        return self
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[tuple[Path, list[str] | None]]:
+    """A folder with the release in it and, for an archive, the names of all its members."""
+    if not archive.is_archive(path):
+        yield Path(path), None
+        return
+    # Not in /tmp, which on a device is small and is memory.
+    try:
+        parent = cache.writable_folder()
+    except PrebuiltError:
+        parent = None
+    with tempfile.TemporaryDirectory(prefix="release-", dir=parent) as folder:
+        yield Path(folder), archive.extract(path, Path(folder))
+
+
+def check(folder: Path, members: list[str] | None, signers: str | None, tinygrad: str | None) -> Release:
+    """Raises for what is wrong with the files. What is wrong with a record is in its verdict."""
+    folder = folder.resolve()
+    if not (folder / SUMS).is_file():
+        raise PrebuiltError(f"{SUMS} is missing, so this is no release; make one with prebuilt package")
+    data, signer = documents.read_bytes(folder / SUMS), ""
+    if signers or ((folder / SIGNATURE).exists() and signing.is_available()):
+        signer = signing.check(data, folder / SIGNATURE, signers, signing.RELEASE)
+    listed = checksums.parse(data, SUMS)
+    known = digests.Digests()
+    faults = [fault for name, digest in listed.items() if (fault := _file_fault(folder, name, digest, known))]
+    found = [os.path.relpath(path, folder) for path in check_file.find(str(folder))]
+    expected = {PROVENANCE, *found, *(members or ())} - {SUMS, SIGNATURE}
+    faults += [f"{name} is not listed in {SUMS}" for name in sorted(expected - listed.keys())]
+    if faults:
+        raise PrebuiltError("\n".join([*faults, "get the release again"]))
+
+    snapshot, assessments, used = Snapshot(known), [], {PROVENANCE, *found}
+    for name in found:
+        place = os.path.dirname(folder / name)
+        for record in snapshot.check_file(place).records():
+            assessments.append(assess_record(_shipped(from_record(place, record), folder, tinygrad), record, snapshot))
+            used |= {os.path.normpath(os.path.join(os.path.dirname(name), file)) for file in record.pinned_files}
+    if strays := sorted(name for name in listed if files.whole_name(name) not in used):
+        raise PrebuiltError(f"{SUMS} lists {', '.join(strays)}, which no record accounts for; get the release again")
+    if not assessments:
+        raise PrebuiltError("it holds no record; get the release again")
+    return Release(listed, signer, assessments)
+
+
+def _file_fault(folder: Path, name: str, digest: str, known: digests.Digests) -> str:
+    path = folder / name
+    if not archive.is_safe_name(name) or any(part.startswith(".") for part in name.split("/")):
+        return f"{SUMS} lists {name}, which is hidden or outside the release"
+    if not path.is_file():
+        return f"{name} is missing, though {SUMS} lists it"
+    if path.resolve() != path:
+        return f"{name} is redirected by a link"
+    actual = known.keep([str(path)])
+    return "" if actual == (digest, False) else f"{name} is not the file that {SUMS} lists"
+
+
+def _shipped(declaration: Declaration, folder: Path, tinygrad: str | None) -> Declaration:
+    """Inputs count only if they are within the release's folder: what lies around it is not its tree."""
+
+    def is_within(path: str | None) -> bool:
+        return bool(path and is_inside(os.path.relpath(path, folder)) and os.path.isdir(path))
+
+    root = declaration.root if is_within(declaration.root) else os.path.join(folder, os.devnull.lstrip(os.sep))
+    own = declaration.tinygrad if is_within(declaration.tinygrad) else None
+    return declaration._replace(root=root, tinygrad=tinygrad or own, shipped=True)

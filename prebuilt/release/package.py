@@ -1,0 +1,81 @@
+"""Makes a release from builds that have passed the gate."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from prebuilt.core import check_file, checksums, digests, documents, durable, files
+from prebuilt.core.check_file import Record
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.protocol import PROVENANCE, SUMS, is_release
+from prebuilt.inputs.assess import Assessment
+from prebuilt.inputs.declaration import is_inside
+from prebuilt.release import archive, contents, provenance, signing
+
+
+def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
+    """Files keep their paths from `base`. Returns how many records it holds."""
+    is_archive = out.name.endswith(archive.SUFFIXES)
+    if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
+        raise PrebuiltError(f"{out} exists, and is not just an earlier release; remove it, or name another")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+        (folder := Path(scratch, "release")).mkdir()
+        records = _fill(folder, assessments, base, math.ceil(chunk_mib * 2**20) if chunk_mib else None)
+        shipped = {
+            str(path.relative_to(folder)): digests.of_bytes([path]) for path in folder.rglob("*") if path.is_file()
+        }
+        statement = documents.render(provenance.statement(shipped, records))
+        (folder / PROVENANCE).write_bytes(statement)
+        (folder / SUMS).write_bytes(checksums.render(shipped | {PROVENANCE: digests.sha256(statement)}))
+        if key:
+            signing.sign(folder / SUMS, key, signing.RELEASE)
+        contents.check(folder, None, None, None).require_ok("it changed while it was copied")
+        result = Path(scratch, out.name) if is_archive else folder
+        if is_archive:
+            archive.write(folder, result)
+        for path in (result, *(() if is_archive else result.rglob("*"))):
+            durable.flush(path)
+        if out.is_dir():
+            out.rename(Path(scratch, "earlier"))
+        result.replace(out)
+    durable.flush(out.parent)
+    return len(records)
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """Empty, or a release with nothing else in it."""
+    if not folder.is_dir():
+        return False
+    present = {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
+    listed = checksums.parse((folder / SUMS).read_bytes(), folder / SUMS) if is_release(folder) else {}
+    return present <= {*listed, SUMS, contents.SIGNATURE}
+
+
+def _fill(folder: Path, assessments: list[Assessment], base: str, chunk_over: int | None) -> dict[str, Record]:
+    records = {}
+    entries: dict[str, documents.Json] = {}
+    for found in assessments:
+        record, place = found.record, os.path.relpath(found.declaration.folder, base)
+        if not record or all(name.endswith(".onnx") for name in record.outputs):
+            continue  # a step on the way: a release has no ONNX
+        if not is_inside(place):
+            raise PrebuiltError(f"{found.declaration.folder} is outside {base}; package a folder that holds it")
+        (folder / place).mkdir(parents=True, exist_ok=True)
+        for name in record.pinned_files:
+            source, copy = os.path.join(found.declaration.folder, name), folder / place / name
+            if chunk_over and name in record.outputs and files.size(source) > chunk_over:
+                files.join(files.parts(source), copy)
+                files.split(copy, min(chunk_over, files.CHUNK_BYTES))
+            else:
+                for form in files.forms(source):
+                    shutil.copyfile(form, folder / place / os.path.basename(form))
+        records[os.path.normpath(os.path.join(place, record.name))] = record
+        entries.setdefault(place, {})[record.name] = record.entry()
+    for place, document in entries.items():
+        (folder / place / check_file.NAME).write_bytes(documents.render(document))
+    return records

@@ -1,0 +1,39 @@
+"""An in-toto statement with SLSA provenance v1. It holds no time or host, so equal inputs give equal bytes."""
+
+from __future__ import annotations
+
+import prebuilt
+from prebuilt.core import digests, documents, recipe
+from prebuilt.core.check_file import Record
+from prebuilt.core.documents import Json
+
+
+def _resources(named: dict[str, str]) -> list[Json]:
+    return [{"name": name, "digest": {"sha256": digest}} for name, digest in sorted(named.items())]
+
+
+def statement(shipped: dict[str, str], records: dict[str, Record]) -> Json:
+    dependencies: dict[str, str] = {}
+    parameters = {}
+    for label, record in records.items():
+        dependencies |= recipe.inputs(record.recipe)
+        if tinygrad := record.recipe.get("tinygrad"):
+            dependencies[f"tinygrad of {label}"] = digests.sha256(documents.canonical(tinygrad["files"]))
+        settings = {part: value for part, value in record.recipe.items() if part not in ("inputs", "tinygrad")}
+        parameters[label] = {"key": record.ours["key"], **settings}
+    return {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": _resources(shipped),
+        "predicateType": "https://slsa.dev/provenance/v1",
+        "predicate": {
+            "buildDefinition": {
+                "buildType": "urn:scons-prebuilt:release:v1",
+                "externalParameters": {"records": parameters},
+                "internalParameters": {"built": {label: record.built for label, record in records.items()}},
+                "resolvedDependencies": _resources(dependencies),
+            },
+            "runDetails": {
+                "builder": {"id": "urn:scons-prebuilt", "version": {"scons-prebuilt": prebuilt.__version__}}
+            },
+        },
+    }

@@ -1,0 +1,101 @@
+"""Installs a release into a tree, all or nothing.
+
+The archive is extracted and checked in a hidden folder of the destination. Then a journal is written, and
+only renames remain, which the next command finishes if this one dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from prebuilt.core import check_file, digests, documents, durable, files, stage
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.protocol import SUMS, UNPACKING
+from prebuilt.release import archive, contents
+
+
+def unpack(
+    source: str, destination: Path, signers: str | None, tinygrad: str | None, say: Callable[[str], None]
+) -> contents.Release:
+    existed = destination.exists()
+    destination.mkdir(parents=True, exist_ok=True)
+    destination = destination.resolve()
+    with durable.locked(destination):
+        _settle(destination)
+        work = destination / UNPACKING
+        try:
+            (new := work / "new").mkdir(parents=True)
+            members = archive.extract(source, new)
+            release = contents.check(new, members, signers, tinygrad).require_ok(source)
+            if not tinygrad and (own := _own_tinygrad(release, new, destination)):
+                release = contents.check(new, members, signers, own).require_ok(source)
+            durable.replace(work / "journal.json", documents.render(_plan(members, new, destination, say)))
+            durable.flush(destination)
+        finally:
+            _settle(destination)
+            if not existed and not any(destination.iterdir()):
+                destination.rmdir()
+    return release
+
+
+def _own_tinygrad(release: contents.Release, new: Path, destination: Path) -> str | None:
+    """The tinygrad that the records name, if the destination has one: the release will run on it."""
+    for found in release.assessments:
+        if found.record and (name := found.record.recipe.get("tinygrad", {}).get("path")):
+            place = destination / os.path.relpath(found.declaration.folder, new) / found.record.ours["layout"]["root"]
+            if os.path.isdir(checkout := os.path.normpath(place / name)):
+                return str(checkout)
+    return None
+
+
+def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str], None]) -> documents.Json:
+    """Everything that could fail is done here, before the journal."""
+    wholes = {files.whole_name(name) for name in (*members, contents.SIGNATURE)}
+    present = {os.path.relpath(form, destination) for name in wholes for form in files.forms(destination / name)}
+    for name in sorted(present | set(members)):
+        path = destination / name
+        nearest = next(parent for parent in path.parents if os.path.lexists(parent))
+        if path.resolve() != path or path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise PrebuiltError(
+                f"{path} is behind a link, is a folder or cannot be written; clear the way, and try again"
+            )
+    for name in sorted(present):
+        digest = digests.of_bytes([destination / name])
+        if name not in members or digest != digests.of_bytes([new / name]):
+            saved = stage.save_copy(destination / name, digest)
+            if os.path.basename(name) == check_file.NAME:
+                say(f"the old {name} is saved as {saved}, and the files that it records beside that")
+    for path in (new, *new.rglob("*"), new.parent):
+        durable.flush(path)
+    for name in members:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+    return {"install": sorted(members, key=lambda name: name == SUMS), "remove": sorted(present - set(members))}
+
+
+def _settle(destination: Path) -> None:
+    work = destination / UNPACKING
+    if (work / "journal.json").exists():
+        plan = documents.read(work / "journal.json")
+        documents.check_shape(plan, {"install": [str], "remove": [str]}, work / "journal.json")
+        names = list(filter(archive.is_safe_name, plan["remove"] + plan["install"]))
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # done before a crash
+                if name in plan["install"]:
+                    os.replace(work / "new" / name, destination / name)
+                else:
+                    os.unlink(destination / name)
+        for folder in {parent for name in names for parent in Path(name).parents}:
+            durable.flush(destination / folder)
+        os.unlink(work / "journal.json")
+    if work.exists():
+        shutil.rmtree(work)
+
+
+def finish_interrupted(destination: str) -> None:
+    if os.access(destination, os.W_OK):
+        with durable.locked(destination):
+            _settle(Path(destination))

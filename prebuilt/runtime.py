@@ -1,0 +1,135 @@
+"""For the daemons: pickle.load, after the checks that a release can still make."""
+
+from __future__ import annotations
+
+import io
+import os
+import warnings
+from typing import Any
+
+from prebuilt.core import check_file, digests, documents, files, flags, machine, pickles, recipe, verdict
+from prebuilt.core.check_file import Record
+from prebuilt.core.errors import IntegrityError, PrebuiltError, explain
+from prebuilt.inputs import tinygrad_tree
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.worker import compat
+
+
+def load(path: files.StrPath, device: str | None = None) -> Any:
+    try:
+        found, record, data = _checked(os.path.abspath(path), device)
+    except IntegrityError:
+        raise
+    except (PrebuiltError, OSError) as error:
+        raise IntegrityError(path, explain(error), "a readable build", None) from None
+    if not record.ours:
+        warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
+    try:
+        return pickles.load(io.BytesIO(data))
+    except Exception as error:
+        raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
+
+
+def identity(path: files.StrPath, device: str | None = None) -> str:
+    try:
+        selected = flags.target({"DEV": device or os.environ.get("DEV", "")})
+        found, record = _choose(os.path.abspath(path), selected)
+        digest = digests.of_bytes(_parts(found))
+    except IntegrityError:
+        raise
+    except (PrebuiltError, OSError) as error:
+        raise IntegrityError(path, explain(error), "a readable build", None) from None
+    _judge(found, record, digest, record.recipe)
+    return recipe.key(record.recipe) if record.ours else record.signature or digest
+
+
+def _checked(path: str, device: str | None) -> tuple[str, Record, bytes]:
+    """The bytes that were hashed are the bytes that get unpickled."""
+    first = _record_of(path)
+    is_plain = first and (not first.target or os.path.basename(path) == f"{first.name}_metadata.pkl")
+    selected = "" if is_plain else device or compat.selected_device()
+    path, record = _choose(path, flags.target({"DEV": selected}))
+    parts = _parts(path)
+    with files.open_parts(parts) as file:
+        data = file.read(sum(map(os.path.getsize, parts)))
+    present = record.recipe
+    if selected and record.target:
+        _require_device(path, record, selected)
+        if record.ours:
+            present = _with_imported_tinygrad(record.recipe)
+    _judge(path, record, digests.sha256(data), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
+    return path, record, data
+
+
+def _record_of(path: str) -> Record | None:
+    folder, name = os.path.split(path)
+    checks = check_file.in_folder(folder)
+    owners = (key for key in checks.names() if name in _listed_outputs(checks.document[key]))
+    return next(map(checks.get, owners), None)
+
+
+def _listed_outputs(entry: Any) -> documents.Json:
+    outputs = entry.get("outputs") if isinstance(entry, dict) else None
+    return outputs if isinstance(outputs, dict) else {}
+
+
+def _choose(path: str, target: str) -> tuple[str, Record]:
+    """The build at this path or, if that is for another device, the one in a profile's folder beside it."""
+    folder, name = os.path.split(path)
+    first = _record_of(path)
+    if not first or (target and first.target not in ("", target)):
+        for profile in flags.PROFILES:
+            beside = os.path.join(folder, profile, name)
+            if (record := _record_of(beside)) and target in ("", record.target):
+                return beside, record
+    if not first:
+        raise IntegrityError(path, f"{check_file.NAME} beside it has no record of it", "a record", None)
+    return path, first
+
+
+def _parts(path: str) -> list[str]:
+    manifest = path + files.MANIFEST
+    if os.path.lexists(manifest) and os.path.lexists(path):
+        raise IntegrityError(path, f"the stray {os.path.basename(manifest)} lies beside it", "one form of it", "two")
+    parts = files.parts(path)
+    for part in (manifest, *parts):
+        if os.path.islink(part):
+            raise IntegrityError(part, "it is a link", "the file itself", os.readlink(part))
+    return parts
+
+
+def _require_device(path: str, record: Record, selected: str) -> None:
+    built_with = record.recipe.get("flags") if recipe.target(record.recipe) else {"DEV": record.target}
+    expected, actual = flags.device_and_renderer(built_with or {}), flags.device_and_renderer({"DEV": selected})
+    # Only on these two does a default always mean the same renderer.
+    if expected != actual and (":" in expected or expected in ("CPU", "QCOM") or not actual.startswith(f"{expected}:")):
+        raise IntegrityError(path, f"it was built for another device or renderer; set DEV={expected}", expected, actual)
+    if shortfall := machine.cpu_shortfall(record.built.get("cpu")):
+        raise IntegrityError(path, shortfall, record.built["cpu"]["architecture"], machine.architecture())
+
+
+def _with_imported_tinygrad(recorded: recipe.Recipe) -> recipe.Recipe:
+    import tinygrad
+
+    package = os.path.dirname(tinygrad.__file__)
+    known = digests.Digests(package)
+    imported = Snapshot(known).tinygrad(package, None)
+    known.save()
+    others = {
+        name: digest for name, digest in recorded["tinygrad"]["files"].items() if not tinygrad_tree.in_package(name)
+    }
+    return recorded | {"tinygrad": recorded["tinygrad"] | {"files": others | imported}}
+
+
+def _judge(path: str, record: Record, digest: str, present: recipe.Recipe, in_lfs: bool = False) -> None:
+    name = os.path.basename(path)
+    outputs = {other: verdict.Output(pinned) for other, pinned in record.outputs.items()}
+    judged = verdict.judge(record, verdict.Facts(present, outputs | {name: verdict.Output(digest, in_lfs=in_lfs)}))
+    if judged.ok:
+        return
+    pair = (
+        (recipe.key(record.recipe), recipe.key(present))
+        if judged.state == verdict.STALE
+        else (record.outputs[name], digest)
+    )
+    raise IntegrityError(path, f"it is {judged.summary()}; install the release again", *pair)

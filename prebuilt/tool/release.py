@@ -1,0 +1,73 @@
+"""PrebuiltRelease."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from SCons.Action import Action
+from SCons.Node.Python import Value
+
+from prebuilt.core import digests, documents, flags
+from prebuilt.core.errors import PrebuiltError, UsageError, explain
+from prebuilt.inputs.assess import assess
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.tool import keywords
+from prebuilt.tool.rule import Rule
+from prebuilt.tool.run import Run, failure
+
+
+def release(env: Any, target: Any, source: Any, **given: Any) -> Any:
+    env, values = keywords.resolve(env, given, keywords.RELEASE)
+    nodes = env.arg2nodes(source, env.fs.Entry)
+    if strangers := [str(node) for node in nodes if not isinstance(getattr(node.attributes, "prebuilt", None), Rule)]:
+        raise UsageError(f"PrebuiltRelease takes what the other builders return, and {strangers[0]} is not that")
+    rules = list(dict.fromkeys(node.attributes.prebuilt for node in nodes))
+    values["sign"] = values["sign"] and env.File(values["sign"]).srcnode().abspath
+    required = flags.resolve(values["require_profile"], values["require_flags"])[0]
+    if values["chunk_over"] is not None and not (
+        isinstance(values["chunk_over"], int | float) and values["chunk_over"] > 0
+    ):
+        raise UsageError(f"chunk_over is a size in MiB, not {values['chunk_over']!r}")
+    place = env.arg2nodes(target, env.fs.Entry)[0]
+    result = place if place.name.endswith((".tar.gz", ".tgz")) else env.Dir(place).File("SHA256SUMS")
+
+    contents = _Contents(place, rules, values | {"require_flags": required})
+    env.Depends(contents, [rule.nodes for rule in rules])
+    built = env.Command(result, contents, Action(_act, _announce))
+    env.Precious(built)
+    env.NoCache(built)
+    return built
+
+
+class _Contents(Value):  # type: ignore[misc]
+    """Changes when a record, a verdict or an option of the release does."""
+
+    def __init__(self, place: Any, rules: list[Rule], options: dict[str, Any]) -> None:
+        super().__init__(f"prebuilt records for {place.get_internal_path()}")
+        self.place, self.rules, self.options = place, rules, options
+
+    def get_csig(self) -> str:
+        found = [rule.assessment() for rule in self.rules]
+        state = [each and [each.record and each.record.entry(), each.verdict.state] for each in found]
+        self.get_ninfo().csig = signature = digests.sha256(documents.canonical([state, self.options]))
+        return signature
+
+
+def _announce(target: Any, source: Any, env: Any) -> str:
+    return f"prebuilt: packaging {source[0].place}"
+
+
+def _act(target: Any, source: Any, env: Any) -> Any:
+    from prebuilt.release import gate
+    from prebuilt.release.package import package
+
+    contents, options = source[0], source[0].options
+    try:
+        snapshot = Snapshot(digests.Digests())
+        assessments = [assess(rule.declaration, snapshot) for rule in contents.rules]
+        gate.refuse(gate.faults(assessments, gate.Demands(bool(options["production"]), options["require_flags"])))
+        package(assessments, Run.of(env).root, Path(contents.place.abspath), options["sign"], options["chunk_over"])
+    except (PrebuiltError, OSError) as error:
+        return failure(explain(error))
+    return None
