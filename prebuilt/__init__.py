@@ -1,7 +1,5 @@
 """Reuse committed tinygrad model pickles when they are fresh; compile and check them otherwise."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The functions of the forks' prebuilt_models.py. `prebuilt init` writes the few lines that call these."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

@@ -1,9 +1,9 @@
 """For the daemons: pickle.load, after the checks that a release can still make."""
 
-from __future__ import annotations
-
+import hashlib
 import io
 import os
+import threading
 import warnings
 from typing import Any
 
@@ -52,12 +52,15 @@ def _checked(path: str, device: str | None) -> tuple[str, Record, bytes]:
     parts = _parts(path)
     with files.open_parts(parts) as file:
         data = file.read(sum(map(os.path.getsize, parts)))
+    hasher = hashlib.sha256()
+    (hashing := threading.Thread(target=hasher.update, args=(data,))).start()  # on another core
     present = record.recipe
     if selected and record.target:
         _require_device(path, record, selected)
         if record.ours:
             present = _with_imported_tinygrad(record.recipe)
-    _judge(path, record, digests.sha256(data), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
+    hashing.join()
+    _judge(path, record, hasher.hexdigest(), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
     return path, record, data
 
 

@@ -70,7 +70,7 @@ def test_a_zeroed_or_swapped_weight_in_the_saved_file_fails_the_replay(crossed, 
     for weight in weights:
         half = len(weight) // 2
         for tampered in (bytes(len(weight)), weight[half:] + weight[:half]):
-            with pytest.raises(Exception, match="away from the un-JITted"):
+            with pytest.raises(Exception, match=r"away from the un-JITted|ignores its input"):
                 replay(data.replace(weight, tampered))
 
 

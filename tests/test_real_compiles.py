@@ -108,7 +108,11 @@ def test_the_hosts_own_scripts(built):
     [
         ("", "out = out * 1.01", "away from the un-JITted model's"),
         ("", "out = out / 0", "NaN or infinity"),
-        ("inputs['calib'] = Tensor(np.ones((1, 3), np.float32))", "", "away from the un-JITted model's"),
+        (
+            "inputs['calib'] = Tensor(np.ones((1, 3), np.float32))",
+            "",
+            "it ignores its input calib, which the model uses",
+        ),
         ("", "out = out.cast('float16')", "is float16 (1, 16), expected float32"),
     ],
 )
@@ -116,6 +120,14 @@ def test_the_replay_check_refuses_a_jit_that_computes_wrongly(built, before, aft
     with_host_scripts(built, before, after)
     output = built.refused()
     assert "the replay check failed" in output and message in output
+
+
+def test_a_result_that_depends_on_unsaved_memory_is_refused(built):
+    with_host_scripts(built, after="out = out + zeros")
+    script = (built / "compile3.py").read_text()
+    script = script.replace("def model(", "zeros = Tensor(np.zeros((1, 16), np.float32)).realize()\ndef model(")
+    built.write("compile3.py", script.replace("pickle.dump(", "zeros.uop.base.buffer.deallocate()\npickle.dump("))
+    assert "NaN or infinity" in built.refused()
 
 
 def test_metadata_that_does_not_describe_the_pickle_is_refused(built):

@@ -4,8 +4,6 @@ A folder: upgrade each old record under it that verifies. A model's .onnx file: 
 built by hand. For anything else that an SConscript declares, use scons --prebuilt-adopt.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """From a path on the command line to the one model that it means."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Say what this machine can build, by compiling a test kernel for each profile."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import platform

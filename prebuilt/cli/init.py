@@ -1,7 +1,5 @@
 """Wire an openpilot tree up, and print the lines to add. Run it again to upgrade what it wrote."""
 
-from __future__ import annotations
-
 import argparse
 import ast
 import os

@@ -3,8 +3,6 @@
 It is unpickled in a child process, which runs its code: inspect only what you trust.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

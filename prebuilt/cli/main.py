@@ -1,7 +1,5 @@
 """Chooses the subcommand, and turns errors into a line of text."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys
@@ -33,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog=f"prebuilt {name}",
         description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=_formatter,
     )
     command.add_arguments(parser)
     try:
@@ -46,6 +44,10 @@ def main(arguments: list[str] | None = None) -> int:
         return getattr(error, "exit_status", 2)
     except KeyboardInterrupt:
         return 130
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    return argparse.RawDescriptionHelpFormatter(prog, width=100)  # with no width, argparse imports shutil to find one
 
 
 def _overview() -> argparse.ArgumentParser:

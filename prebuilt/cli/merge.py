@@ -4,8 +4,6 @@ git config merge.prebuilt.driver 'prebuilt merge %O %A %B'
 echo 'prebuilt_check.json merge=prebuilt' >> .gitattributes
 """
 
-from __future__ import annotations
-
 import argparse
 
 from prebuilt.core import documents, durable

@@ -1,7 +1,5 @@
 """Make a release of every build under PATH: a .tar.gz, or a folder. Anything unfit refuses the whole."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

@@ -3,8 +3,6 @@
 With --against or --budget-ms this is a pilot: is the model as accurate and as fast as the released one?
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Make a sample set, or verify one."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import tempfile

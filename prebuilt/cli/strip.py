@@ -1,7 +1,5 @@
 """Make a release in place: verify every build under PATH, then delete their ONNX sources."""
 
-from __future__ import annotations
-
 import argparse
 import os
 

@@ -1,7 +1,5 @@
 """Verify a release archive, then install all of it into DIR, or nothing."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 A path is a folder, a check file, or a release, packed or unpacked.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

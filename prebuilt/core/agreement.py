@@ -1,7 +1,5 @@
 """The agreement rule: from per-sample figures to pass or fail. docs/qualification.md explains the figures."""
 
-from __future__ import annotations
-
 import math
 from fnmatch import fnmatchcase
 from typing import NamedTuple

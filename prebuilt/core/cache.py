@@ -1,7 +1,5 @@
 """The user's local caches. Anything in them may vanish or rot, and is then a miss."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -3,8 +3,6 @@
 `outputs` and `signature` mean what they mean to the forks' own script, so that both can share a tree.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import NamedTuple

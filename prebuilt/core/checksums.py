@@ -1,7 +1,5 @@
 """Lists in sha256sum's format."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """SHA-256 of files, remembered by their stat data as git and ccache do."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import marshal

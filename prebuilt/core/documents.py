@@ -1,7 +1,5 @@
 """JSON files that people commit, merge and open in editors."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import os
@@ -193,8 +191,15 @@ def check_shape(value: Any, shape: Any, place: object, path: str = "") -> None:
 
 
 def _check_table(table: Json, key: Any, inner: Any, place: object, path: str) -> None:
-    if inner is Digest and all(map(is_digest, table.values())) and all(map(_LEAVES[key][1], table)):
+    if inner is Digest and key is str and _are_plain_digests(table):
         return  # the usual case, with hundreds of entries
     for name, item in table.items():
         check_shape(name, key, place, f"a key of {path}")
         check_shape(item, inner, place, f"{path}[{name!r}]")
+
+
+def _are_plain_digests(table: Json) -> bool:
+    if not set(map(type, table.values())) <= {str} or not set(map(len, table.values())) <= {64}:
+        return False
+    joined = "".join(table.values())
+    return _is_text("".join(table)) and joined.isascii() and not joined.encode().translate(None, b"0123456789abcdef")

@@ -1,7 +1,5 @@
 """Writes that survive a power cut, and locks that die with their process."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Failures that are told to the user as text, never as a traceback."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

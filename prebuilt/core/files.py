@@ -1,7 +1,5 @@
 """Reading a file as openpilot stores it: whole, in chunks, or as a Git LFS pointer."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import os

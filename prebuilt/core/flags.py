@@ -1,7 +1,5 @@
 """Profiles, and tinygrad's flags as data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from prebuilt.core.errors import UsageError, unknown

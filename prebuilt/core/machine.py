@@ -1,7 +1,5 @@
 """What this machine can run."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -3,8 +3,6 @@
 Out-of-band: a little-endian int64 length, protocol-5 opcodes, then (length, buffer) pairs to the end.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple

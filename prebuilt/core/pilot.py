@@ -1,7 +1,5 @@
 """The pilot rule: is a candidate as accurate and as fast as the released build?"""
 
-from __future__ import annotations
-
 import math
 import random
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 A receipt holds no verdict. Whoever relies on it works the verdict out again.
 """
 
-from __future__ import annotations
-
 import re
 
 from prebuilt.core import agreement, documents, pilot

@@ -4,8 +4,6 @@ An option that is off is absent, so a new option never makes an old pickle stale
 tree as it stands, the digest of an absent input is None.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """samples.json, which pins a sample set. docs/formats.md gives the layout."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter

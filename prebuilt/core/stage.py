@@ -5,8 +5,6 @@ renames. So after a crash at any point the stage either has no journal and the o
 one and the next command finishes the renames. Nothing is overwritten while there is no way back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

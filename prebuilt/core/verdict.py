@@ -1,7 +1,5 @@
 """The one decision: do these outputs come from these inputs? Pure, so every caller gets the same answer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

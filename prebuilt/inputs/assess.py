@@ -1,7 +1,5 @@
 """Gathers the facts about one declaration, and asks for the verdict."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

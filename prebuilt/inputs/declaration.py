@@ -1,7 +1,5 @@
 """A declaration: what an SConscript asks for, or what a record says that it asked for."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """An SConscript's declarations against the records: what `prebuilt verify` alone cannot see."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

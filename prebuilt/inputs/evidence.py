@@ -1,7 +1,5 @@
 """A record's receipts, against the qualification that is asked for."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The files that a Python script imports from the tree, found without running it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """The signature of the forks' own prebuilt_models.py. docs/formats.md defines it."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 

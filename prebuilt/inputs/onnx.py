@@ -3,8 +3,6 @@
 Reuse must work without the onnx package, so this walks the protobuf itself. Field numbers are onnx.proto's.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple

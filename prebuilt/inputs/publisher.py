@@ -1,7 +1,5 @@
 """The receipt with which a model's publisher pins the ONNX file and its external data."""
 
-from __future__ import annotations
-
 import os
 
 from prebuilt.core import checksums, documents, recipe

@@ -1,7 +1,5 @@
 """From a declaration to its recipe: find every input, and hash it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """One look at a tree. What many models share is read once; take a new snapshot after anything is written."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 

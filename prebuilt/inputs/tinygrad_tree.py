@@ -1,7 +1,5 @@
 """The files of the tinygrad that a compile imports."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Every record under some paths, assessed from the records alone."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from typing import NamedTuple

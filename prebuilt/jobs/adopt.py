@@ -1,7 +1,5 @@
 """Records outputs that this plugin did not build."""
 
-from __future__ import annotations
-
 from prebuilt.core import check_file, machine, pickles, recipe, stage, verdict
 from prebuilt.core.check_file import Record
 from prebuilt.core.digests import Digests

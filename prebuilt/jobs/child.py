@@ -1,14 +1,15 @@
 """Runs worker tasks and the host's scripts for one record, with one log, and explains their failures."""
 
-from __future__ import annotations
-
 import collections
+import contextlib
+import copy
 import json
 import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from prebuilt.core import flags
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.protocol import NOTICE, PHASE
 from prebuilt.jobs import process
-from prebuilt.jobs.console import Console
+from prebuilt.jobs.console import Console, Interrupted
 from prebuilt.jobs.environment import Environment
 
 _TAIL_LINES = 12
@@ -38,11 +39,11 @@ class Child:
         self.log.parent.mkdir(exist_ok=True)
         self._imported = scratch / "imported"
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-        self._in_traceback = False
+        self._in_traceback = self._cancelled = False
 
     def task(self, what: str, task: str, with_flags: flags.Flags | None = None, **request: object) -> Any:
         """Call a function of prebuilt.worker, named `module.function`. `what` names it in a failure."""
-        request_path, result_path = self.scratch / "request.json", self.scratch / "result.json"
+        request_path, result_path = (self.scratch / f"{task}.{part}.json" for part in ("request", "result"))
         request_path.write_text(json.dumps({"task": task, **request}, default=os.fspath))
         result_path.unlink(missing_ok=True)
         self.run(what, [sys.executable, "-P", "-m", "prebuilt.worker", request_path, result_path], with_flags)
@@ -66,9 +67,31 @@ class Child:
                 self._show(line.decode(errors="replace"))
 
             variables = self.environment.for_child(str(self._imported), with_flags)
-            status = process.run(words, self.cwd, variables, on_line, self.console.tick)
+            status = process.run(words, self.cwd, variables, on_line, self._tick)
         if status:
             raise self.failure(what, self._cause(status))
+
+    def _tick(self) -> None:
+        if self._cancelled:
+            raise Interrupted("cancelled")
+        self.console.tick()
+
+    @contextlib.contextmanager
+    def started(self, what: str, task: str, **request: object) -> Iterator[Callable[[], Any]]:
+        """Start a task now, to hide its start-up. It waits for the file `go`; the call yielded lets it finish."""
+        other, go = copy.copy(self), self.scratch / f"{task}.go"
+        other._tail = collections.deque(maxlen=_TAIL_LINES)
+
+        def finish() -> Any:
+            go.touch()
+            return running.result()
+
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(other.task, what, task, None, go=go, **request)
+            try:
+                yield finish
+            finally:
+                other._cancelled = True
 
     def _show(self, line: str) -> None:
         if line.startswith(PHASE):

@@ -1,7 +1,5 @@
 """What a person sees of a build, from any number of threads."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

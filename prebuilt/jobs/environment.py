@@ -1,7 +1,5 @@
 """The environment of a child process: an allow-list, the flags, and our start-up hooks."""
 
-from __future__ import annotations
-
 import json
 import os
 import platform

@@ -1,7 +1,5 @@
 """One recipe, compiled and checked: the inputs' folder in, a folder of outputs and the build's facts out."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -103,43 +101,39 @@ class Job:
         graph = onnx.read(source, self.declaration.onnx)
         self._check_interface(graph)
         pickle, metadata = (self.stage.out / name for name in self.declaration.outputs)
-        shapes = self.recipe.get("input_shapes", {})
-        options = {"source": source, "input_shapes": shapes, "all_outputs": "all_outputs" in self.recipe}
-        what, expected = f"compiling {self.declaration.onnx}", None
-
-        builtin_metadata = not isinstance(self.recipe["metadata"], str)
-        if not builtin_metadata:
+        shapes, what = self.recipe.get("input_shapes", {}), f"compiling {self.declaration.onnx}"
+        is_builtin = {part: not isinstance(self.recipe[part], str) for part in ("compiler", "metadata")}
+        request: Json = {
+            "source": source,
+            "output": pickle,
+            "expected": self.stage.path / "expected.npz" if is_builtin["compiler"] else None,
+            "input_shapes": shapes,
+            "all_outputs": "all_outputs" in self.recipe,
+        }
+        self.environment.require_clang()
+        if not is_builtin["metadata"]:
             self._run_script("metadata", source)
             self._require(source.with_name(metadata.name), self.recipe["metadata"]).replace(metadata)
-        if isinstance(self.recipe["compiler"], str):
-            if builtin_metadata:
-                self.child.task(what, "metadata.extract", source=source, output=metadata, input_shapes=shapes)
-            self._run_script("compiler", source, pickle)
-        else:
-            self.environment.require_clang()
-            expected = self.stage.path / "expected.npz"
-            paths = {"output": pickle, "expected": expected, "metadata": builtin_metadata and metadata}
-            counts = self.child.task(what, "compiler.compile_model", None, **paths, **options)
-            self.console.say(f"{self.name}: {counts['kernels']} kernels; {counts['lowered']} lowered, the rest cached")
-        self._require(pickle, str(self.recipe["compiler"]))
+        elif not is_builtin["compiler"]:
+            self.child.task(what, "metadata.extract", source=source, output=metadata, input_shapes=shapes)
+
+        with self.child.started("the replay check", "replay.replay", metadata=metadata, **request) as replay:
+            if is_builtin["compiler"]:
+                extract = metadata if is_builtin["metadata"] else None
+                counts = self.child.task(what, "compiler.compile_model", metadata=extract, **request)
+                self.console.say(
+                    f"{self.name}: {counts['kernels']} kernels; {counts['lowered']} lowered, the rest cached"
+                )
+            else:
+                self._run_script("compiler", source, pickle)
+                self._require(pickle, self.recipe["compiler"])
+            replay()
         if self.environment.target == "QCOM" and pickles.target_of([str(pickle)]) == flags.IR3:
             raise PrebuiltError(
                 "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run; "
                 "repair Qualcomm's compiler library, or choose profile='qcom-ir3'"
             )
-        self.child.task(
-            "the replay check",
-            "replay.replay",
-            None,
-            output=pickle,
-            metadata=metadata,
-            expected=expected,
-            **options,
-        )
-        return {
-            "checks": ["replay"],
-            "input_types": {name: value.dtype for name, value in graph.inputs.items()},
-        }
+        return {"checks": ["replay"], "input_types": {name: value.dtype for name, value in graph.inputs.items()}}
 
     def _check_interface(self, graph: onnx.Model) -> None:
         onnx.as_called(graph.inputs, self.recipe.get("input_shapes", {}), self.declaration.onnx)

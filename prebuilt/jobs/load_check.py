@@ -1,7 +1,5 @@
 """The load check: do a record's pickles unpickle on the tree's own tinygrad?"""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Sequence

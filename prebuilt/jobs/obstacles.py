@@ -1,7 +1,5 @@
 """Why a build that is not fresh may not, or cannot, be made here."""
 
-from __future__ import annotations
-
 import os
 
 from prebuilt.core import flags, machine, pickles, recipe, verdict

@@ -1,7 +1,5 @@
 """The one place that runs a long child process. The child never outlives this one."""
 
-from __future__ import annotations
-
 import os
 import select
 import subprocess

@@ -1,7 +1,5 @@
 """Measures a build on samples, and makes its receipts."""
 
-from __future__ import annotations
-
 import os
 import statistics
 import tempfile

@@ -1,7 +1,5 @@
 """Children for commands that look at a pickle, rather than build one."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import tempfile

@@ -1,7 +1,5 @@
 """Finished builds by key: `blobs/SHA256` for each output, and `records/KEY.json`, written last."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Protocol

@@ -1,7 +1,5 @@
 """The engines that a compile needs besides tinygrad."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import importlib.util
 import os

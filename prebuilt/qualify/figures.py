@@ -1,7 +1,5 @@
 """The per-sample figures that the agreement rule judges."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A receipt as one self-contained page: no script, nothing fetched."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from html import escape

@@ -1,7 +1,5 @@
 """Stacked .npy files, read and written a row at a time, so that memory does not grow with the count."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Makes, verifies and reads sample sets."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import shutil

@@ -1,7 +1,5 @@
 """Samples as people save them, turned into exactly what a model takes."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import zipfile

@@ -1,7 +1,5 @@
 """A release as one .tar.gz: written the same way every time, and read without trust."""
 
-from __future__ import annotations
-
 import gzip
 import os
 import shutil

@@ -1,7 +1,5 @@
 """What may be released."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

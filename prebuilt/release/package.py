@@ -1,7 +1,5 @@
 """Makes a release from builds that have passed the gate."""
 
-from __future__ import annotations
-
 import math
 import os
 import shutil

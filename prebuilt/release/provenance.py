@@ -1,7 +1,5 @@
 """An in-toto statement with SLSA provenance v1. It holds no time or host, so equal inputs give equal bytes."""
 
-from __future__ import annotations
-
 import prebuilt
 from prebuilt.core import digests, documents, recipe
 from prebuilt.core.check_file import Record

@@ -1,7 +1,5 @@
 """Signatures, made and checked by OpenSSH."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Makes a release in place, by deleting the ONNX sources of verified builds."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

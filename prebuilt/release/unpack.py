@@ -4,8 +4,6 @@ The archive is extracted and checked in a hidden folder of the destination. Then
 only renames remain, which the next command finishes if this one dies.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

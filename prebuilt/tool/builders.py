@@ -1,7 +1,5 @@
 """PrebuiltModel and PrebuiltCommand: from an SConscript's arguments to a rule."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

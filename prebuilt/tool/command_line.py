@@ -1,10 +1,7 @@
 """A PrebuiltCommand's action as recipe text: the same on every machine."""
 
-from __future__ import annotations
-
 import os
 import re
-import shlex
 import sys
 from typing import Any
 
@@ -14,7 +11,7 @@ from prebuilt.core import flags
 from prebuilt.core.errors import UsageError
 from prebuilt.core.protocol import HOME, ROOT, STAGE
 
-_ASSIGNMENT = re.compile(r"""\s*([A-Z_][A-Z0-9_]*)=((?:[^\s"']|"[^"]*"|'[^']*')*)\s+(?=[^\s&;|])""")
+_ASSIGNMENT = r"""\s*([A-Z_][A-Z0-9_]*)=((?:[^\s"']|"[^"]*"|'[^']*')*)\s+(?=[^\s&;|])"""
 
 
 def lift_flags(env: Any, action: Any) -> tuple[flags.Flags, str]:
@@ -24,7 +21,7 @@ def lift_flags(env: Any, action: Any) -> tuple[flags.Flags, str]:
         raise UsageError("PrebuiltCommand takes a command line, or a list of them; put Python code in a script")
     line = lines[0] if len(lines) == 1 else " && ".join(f"( {line} )" for line in lines)
     assigned: flags.Flags = {}
-    while match := _ASSIGNMENT.match(line):
+    while match := re.match(_ASSIGNMENT, line):
         if match[1] != "HOME":  # the child has that already
             assigned |= flags.parse(env.subst(match[0]))
         line = line[match.end() :]
@@ -48,6 +45,8 @@ def portable(env: Any, text: str) -> str:
 
 def expand(env: Any, line: str, outputs: list[str], sources: list[Any]) -> str:
     """Substitute as env.Command would, with targets in a folder that becomes the stage."""
+    import shlex
+
     staged = env.fs.Dir(f"/{STAGE}")
     targets = [staged.File(name) for name in outputs]
     lines = []

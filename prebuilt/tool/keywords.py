@@ -1,7 +1,5 @@
 """The builders' keywords: their defaults, and the checks on their values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

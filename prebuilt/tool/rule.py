@@ -4,8 +4,6 @@ SCons's signatures never decide anything here: they trust mtimes, and a fresh cl
 depend on a gate that asks for the verdict, and the action asks again before it does anything.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 from typing import Any, NamedTuple
@@ -53,8 +51,7 @@ class Rule:
 
         gate = Value(f"prebuilt verdict on {os.path.relpath(declaration.folder, run.root)}/{declaration.name}")
         gate.Decider(self._needs_action)
-        builder = Builder(action=Action(_act, _announce), target_scanner=nodes.SCANNER)
-        builder(nodes.environment(env), self.nodes, [gate])
+        _BUILDER(nodes.environment(env), self.nodes, [gate])
         if "tinygrad" in declaration.settings:
             env.Depends(self.nodes, nodes.tinygrad(run, declaration))
         for node in self.nodes:
@@ -153,3 +150,6 @@ def _announce(target: list[Any], source: list[Any], env: Any) -> str | None:
         return None
     found = rule.assessment()
     return f"prebuilt: {rule.declaration.label} is {found.verdict.summary() if found else 'unreadable'}"
+
+
+_BUILDER = Builder(action=Action(_act, _announce), target_scanner=nodes.SCANNER)

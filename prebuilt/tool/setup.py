@@ -1,7 +1,5 @@
 """Adds the builders, variables, options and aliases to an Environment."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from SCons.Errors import UserError
 
 from prebuilt.core.errors import PrebuiltError
-from prebuilt.tool import builders, keywords, release
+from prebuilt.tool import builders, keywords
 from prebuilt.tool.run import Run
 
 
@@ -18,7 +16,13 @@ def generate(env: Any) -> None:
     env.SetDefault(**{keywords.variable(name): default for name, default in keywords.DEFAULTS.items()})
     env.AddMethod(_reporting(builders.model), "PrebuiltModel")
     env.AddMethod(_reporting(builders.command), "PrebuiltCommand")
-    env.AddMethod(_reporting(release.release), "PrebuiltRelease")
+    env.AddMethod(_reporting(_release), "PrebuiltRelease")
+
+
+def _release(env: Any, target: Any, source: Any, **given: Any) -> Any:
+    from prebuilt.tool.release import release
+
+    return release(env, target, source, **given)
 
 
 def _reporting(builder: Callable[..., Any]) -> Callable[..., Any]:

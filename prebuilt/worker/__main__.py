@@ -1,10 +1,10 @@
 """`python -m prebuilt.worker REQUEST RESULT`: run one task, from a JSON request to a JSON result."""
 
-from __future__ import annotations
-
+import atexit
 import gc
 import importlib
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 from prebuilt.core.errors import PrebuiltError
 
 
-def main(request_path: str, result_path: str) -> int:
+def main(request_path: str, result_path: str) -> None:
     gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
     request = json.loads(Path(request_path).read_text())
     module, function = request.pop("task").rsplit(".", 1)
@@ -24,8 +24,10 @@ def main(request_path: str, result_path: str) -> int:
         traceback.print_exc()
         result = {"crash": f"{type(error).__name__}: {error}"}
     Path(result_path).write_text(json.dumps(result))
-    return 0
+    atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

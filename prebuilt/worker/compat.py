@@ -3,8 +3,6 @@
 Forks pin commits between releases, so each difference is found by feature, never by version number.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Callable, Iterator, MutableMapping

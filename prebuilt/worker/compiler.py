@@ -1,7 +1,5 @@
 """The built-in compiler: ONNX in, a captured TinyJit out."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What is in a pickle."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps tinygrad's schedules and lowered kernels between compiles: most of a compile is making them."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import pickle

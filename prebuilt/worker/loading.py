@@ -1,7 +1,5 @@
 """Unpickles an output, and checks a model against its metadata."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a saved pickle over a sample set, for its figures and its step times."""
 
-from __future__ import annotations
-
 import gc
 import time
 

@@ -1,7 +1,5 @@
 """The built-in metadata extractor."""
 
-from __future__ import annotations
-
 import base64
 import io
 import math

@@ -1,7 +1,5 @@
 """An ONNX model as the function that openpilot's runtime calls."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

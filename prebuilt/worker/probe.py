@@ -1,7 +1,5 @@
 """Does tinygrad start with these flags?"""
 
-from __future__ import annotations
-
 
 def probe(compute: bool) -> dict[str, str]:
     from tinygrad import Device, Tensor

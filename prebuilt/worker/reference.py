@@ -1,7 +1,5 @@
 """The right answers for a sample set, from onnxruntime."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any

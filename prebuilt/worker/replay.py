@@ -1,14 +1,14 @@
 """The replay check: in a fresh process, does the saved pickle compute what the model does?"""
 
-from __future__ import annotations
-
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from tinygrad.device import Buffer
+from tinygrad.device import Buffer, Device
 
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.inputs import onnx
@@ -29,8 +29,15 @@ def replay(
     expected: str | None,
     input_shapes: dict[str, list[int]],
     all_outputs: bool,
+    go: str | None = None,
 ) -> None:
+    """With `go`, this process starts beside the compile, and is ready by the time that file appears."""
     Lowering()
+    if go:
+        if os.environ.get("DEV", "").startswith("CPU"):  # a GPU may admit one process at a time
+            Device.default.synchronize()
+        while not os.path.exists(go):
+            time.sleep(0.005)
     progress.phase("replay check")
     graph = onnx.read(source)
     first_output = next(iter(graph.outputs))
@@ -47,46 +54,52 @@ def replay(
         return model.as_arrays(function()(**model.as_tensors(arrays)), first_output)
 
     inputs = onnx.as_called(graph.inputs, input_shapes)
-    arrays = synthetic(inputs, REPLAY_SEED)
+    checked, other = synthetic(inputs, REPLAY_SEED), synthetic(inputs, REPLAY_SEED + 1)
+    arrays = {name: _different(checked[name], other[name]) for name in inputs}
     run = Runner(jit, first_output)
-    actual = _with_poisoned_scratch(lambda: run(arrays))
-    wanted = list((np.load(expected) if expected else plain(arrays)).values())
-    half = os.environ.get("FLOAT16", "0") != "0" or graph.has_float16
-    tolerance = 2e-2 if half and not expected else 1e-3  # another compiler may fuse, and so round, otherwise
-    _compare(actual, wanted, tolerance)
-    _check_buffers(run.result)
+    run.feed(arrays)
+    with _new_buffers() as scratch:
+        _require_finite(actual := run.step())
 
-    other = synthetic(inputs, REPLAY_SEED + 1)
+    # Each input in turn takes its checked value, so the last call is compared, with all the others behind it.
     ignored = []
     for name in inputs:
-        changed = arrays | {name: _different(arrays[name], other[name])}
-        if _equal(run(changed), actual):
-            if not _equal(plain(changed), plain(arrays)):
+        before, previous, arrays = arrays, actual, arrays | {name: checked[name]}
+        for buffer in filter(
+            Buffer.is_allocated, scratch
+        ):  # it is not saved; NaN in it shows that no result depends on it
+            saving.fill(buffer, _NAN)
+        _require_finite(actual := run(arrays))
+        if _equal(actual, previous):
+            if not _equal(plain(arrays), plain(before)):
                 raise PrebuiltError(f"it ignores its input {name}, which the model uses; {_CURE}")
             ignored.append(name)
+    wanted = list((np.load(expected) if expected else plain(checked)).values())
+    half = os.environ.get("FLOAT16", "0") != "0" or graph.has_float16
+    _compare(actual, wanted, 2e-2 if half and not expected else 1e-3)  # another compiler may round otherwise
+    _check_buffers(run.result)
     if len(ignored) == len(inputs):
         raise PrebuiltError("its output is the same whatever the inputs; check the model's export")
     if ignored:
         progress.notice(f"the model's output did not respond to {', '.join(ignored)}")
-    _compare(run(arrays), wanted, tolerance)  # nothing may linger from earlier calls
 
 
 _CURE = "try other flags or another tinygrad"
 
 
-def _with_poisoned_scratch(call: Callable[[], Arrays]) -> Arrays:
-    """Scratch memory is not saved. Filling it with NaN shows that no result depended on it."""
-    allocate = Buffer.allocate
+@contextlib.contextmanager
+def _new_buffers() -> Iterator[list[Any]]:
+    """Collects the device memory that is allocated meanwhile: for a model's first call, its scratch."""
+    allocate, found = Buffer.allocate, []
 
-    def poisoned(buffer: Any, opaque: Any = None, *args: Any, **kwargs: Any) -> Any:
-        allocate(buffer, opaque, *args, **kwargs)
+    def noting(buffer: Any, opaque: Any = None, *args: Any, **kwargs: Any) -> Any:
         if opaque is None and buffer._base is None and buffer.device not in ("NPY", "PYTHON"):
-            saving.fill(buffer, _NAN)
-        return buffer
+            found.append(buffer)
+        return allocate(buffer, opaque, *args, **kwargs)
 
-    Buffer.allocate = poisoned
+    Buffer.allocate = noting
     try:
-        return call()
+        yield found
     finally:
         Buffer.allocate = allocate
 
@@ -99,6 +112,14 @@ def _equal(left: Arrays, right: Arrays) -> bool:
     return all(np.array_equal(left[name], right[name]) for name in left)
 
 
+def _require_finite(actual: Arrays) -> None:
+    for name, values in actual.items():
+        if not np.isfinite(values).all():
+            raise PrebuiltError(
+                f"its output {name} holds NaN or infinity; check the weights, and try FLOAT16=0 if it is set"
+            )
+
+
 def _compare(actual: Arrays, wanted: list[Any], tolerance: float) -> None:
     if len(actual) != len(wanted):
         raise PrebuiltError(f"it returns {len(actual)} outputs, expected {len(wanted)}; {_CURE}")
@@ -107,10 +128,6 @@ def _compare(actual: Arrays, wanted: list[Any], tolerance: float) -> None:
             raise PrebuiltError(
                 f"its output {name} is {values.dtype} {values.shape}, expected float32 {reference.shape}; "
                 "check the compile script"
-            )
-        if not np.isfinite(values).all():
-            raise PrebuiltError(
-                f"its output {name} holds NaN or infinity; check the weights, and try FLOAT16=0 if it is set"
             )
         size = np.abs(reference.astype(np.float64))
         error = np.abs(values - reference)

@@ -1,7 +1,5 @@
 """A loaded model, called from numpy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Writes a captured JIT so that equal models give equal bytes, without its scratch memory."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import pickle

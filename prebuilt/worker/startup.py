@@ -1,7 +1,5 @@
 """Makes a child import exactly the sources that were hashed, the host's own scripts included."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import marshal

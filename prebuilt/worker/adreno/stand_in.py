@@ -1,7 +1,5 @@
 """Hooks that put the stand-in driver under tinygrad as its modules are imported."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ A twin is made from what the pickle itself holds, and takes its buffers, texture
 command stream. So it checks the saved weights, order and bindings. It says nothing about Mesa's output.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import re

@@ -1,7 +1,5 @@
 """Work-group sizes for a cross build. On a device tinygrad finds them by timing the GPU."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re
