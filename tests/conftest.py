@@ -65,3 +65,15 @@ def crossed_original(new_tree):
 def crossed(new_tree, crossed_original):
     """The same, cross-compiled for the Adreno."""
     return new_tree(crossed_original)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that lacks a server or an extra")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("skipif"):
+        report.outcome = "failed"
+    return report

@@ -3,17 +3,24 @@
 import argparse
 import os
 import platform
+from collections.abc import Callable
 
+from prebuilt import remote
 from prebuilt.cli import options
 from prebuilt.core import cache, flags, machine
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.core.errors import PrebuiltError, explain
 from prebuilt.jobs import toolchain
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.standalone import child_for
+from prebuilt.remote import stores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_tinygrad(parser)
+    options.add_on(parser)
+    parser.add_argument(
+        "--store", metavar="URL", default=os.environ.get("PREBUILT_STORE"), help="default: $PREBUILT_STORE"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -21,6 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     for name, install in (("scons", ""), ("numpy", ""), ("onnxruntime", "[qualify]")):
         _row(name, toolchain.version_of(name) or f"missing: pip install 'scons-prebuilt{install}'")
     _row("cache", cache.writable_folder())
+    reached = [
+        _try_service(label, url, check)
+        for label, url, check in (("store", arguments.store, stores.check), ("builds on", arguments.on, remote.check))
+        if url
+    ]
     try:
         package = options.tinygrad_near(os.curdir, arguments.tinygrad)
     except PrebuiltError as error:
@@ -35,7 +47,16 @@ def run(arguments: argparse.Namespace) -> int:
         except PrebuiltError as error:
             cause = error.cause if isinstance(error, ChildFailed) else str(error)
             _row(f"profile {profile}", f"no: {cause.splitlines()[0][:200]}")
-    return 0 if usable else 1
+    return 0 if all(reached) and (usable or arguments.on) else 1
+
+
+def _try_service(label: str, url: str, check: Callable[[str], str]) -> bool:
+    try:
+        _row(label, f"yes: {check(url)}")
+    except (PrebuiltError, OSError) as error:
+        _row(label, f"no: {explain(error)}")
+        return False
+    return True
 
 
 def _try_profile(profile: str, package: str) -> str:

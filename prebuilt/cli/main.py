@@ -17,6 +17,7 @@ COMMANDS = {
     "package": "make a release archive",
     "strip": "make a release in place",
     "unpack": "verify a release archive and install it",
+    "store": "the local caches: their size, and freeing them",
     "merge": "git merge driver for prebuilt_check.json",
     "doctor": "say what this machine can build",
 }

@@ -82,3 +82,8 @@ def add_release_gate(parser: argparse.ArgumentParser) -> None:
 
 def required_flags(arguments: argparse.Namespace) -> flags.Flags:
     return flags.resolve(arguments.profile, arguments.flags)[0]
+
+
+def add_on(parser: argparse.ArgumentParser) -> None:
+    help_text = "ssh://user@host or dask://scheduler:port (default: $PREBUILT_ON)"
+    parser.add_argument("--on", metavar="URL", default=os.environ.get("PREBUILT_ON"), help=help_text)

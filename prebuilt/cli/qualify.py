@@ -6,8 +6,8 @@ With --against or --budget-ms this is a pilot: is the model as accurate and as f
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator
 
+from prebuilt import remote
 from prebuilt.cli import options
 from prebuilt.cli.choosing import baseline_of, one_model
 from prebuilt.core import agreement, durable, pilot, receipts, stage, verdict
@@ -18,10 +18,7 @@ from prebuilt.core.errors import PrebuiltError
 from prebuilt.inputs.assess import Assessment, assess
 from prebuilt.inputs.declaration import name_in_tree
 from prebuilt.inputs.snapshot import Snapshot
-from prebuilt.jobs import load_check, obstacles
-from prebuilt.jobs.child import Child
 from prebuilt.jobs.console import Console
-from prebuilt.jobs.job import Job
 from prebuilt.jobs.qualification import Disagreement, Trial, stage_receipt
 from prebuilt.qualify import report
 
@@ -37,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--against", metavar="BASELINE", help="the released build: a tree, an archive or a pickle")
     parser.add_argument("--baseline-tinygrad", metavar="DIR", type=os.path.abspath, help="if the baseline has none")
     parser.add_argument("--budget-ms", type=options.positive, metavar="MS", help="the step time allowed")
+    options.add_on(parser)
     parser.add_argument("--report", metavar="FILE.html", help="write a page of plots, pass or fail")
 
 
@@ -45,18 +43,28 @@ def run(arguments: argparse.Namespace) -> int:
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
         record = _usable(found)
-        if advice := obstacles.absent_gpu(found):
-            raise PrebuiltError(f"{declaration.label}: {advice}")
+        make_job = remote.job_maker(arguments.on)
+        job = make_job(declaration, record.recipe, found.package, staged, console, {})
+        if gpu := job.absent_gpu():
+            raise PrebuiltError(f"{declaration.label} runs only with a {gpu} GPU; add --on ssh://comma@DEVICE")
         demand = dict(record.ours.get("qualification", {"samples": ""}))
         if arguments.samples:
             demand["samples"] = name_in_tree(declaration.root, arguments.samples)
         if thresholds := options.thresholds(arguments):
             demand["thresholds"] = thresholds
-        job = Job(declaration, record.recipe, found.package, staged, console, {})
         try:
             trial = Trial(job, record, declaration.folder, demand)
             if arguments.against or arguments.budget_ms:
-                with _baseline(arguments, record) as baseline:
+                with contextlib.ExitStack() as stack:
+                    baseline = None
+                    if arguments.against:
+                        old, released = stack.enter_context(
+                            baseline_of(arguments.against, record, arguments.baseline_tinygrad)
+                        )
+                        baseline = (
+                            make_job(old.declaration, old.facts.recipe, old.package, staged, console, {}),
+                            released,
+                        )
                     receipt = trial.pilot(baseline, arguments.budget_ms)
             else:
                 receipt = trial.agreement()
@@ -97,14 +105,3 @@ def _usable(found: Assessment) -> Record:
     if not found.record or not (found.verdict.ok or found.verdict.state == verdict.UNQUALIFIED):
         raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}; run scons first")
     return found.record
-
-
-@contextlib.contextmanager
-def _baseline(arguments: argparse.Namespace, candidate: Record) -> Iterator[tuple[Child, str, Record] | None]:
-    if not arguments.against:
-        yield None
-        return
-    with baseline_of(arguments.against, candidate, arguments.baseline_tinygrad) as (found, record):
-        folder, pickle = found.declaration.folder, found.declaration.outputs[0]
-        with load_check.child_to_load(os.path.join(folder, pickle), found.declaration.flags, found.package) as child:
-            yield child, folder, record

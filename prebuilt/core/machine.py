@@ -59,6 +59,11 @@ def cpu() -> dict[str, str]:
     return {"architecture": architecture(), "features": " ".join(cpu_features())}
 
 
+def cpu_within(other: dict[str, str]) -> bool:
+    """Whether native code made here runs on the other CPU."""
+    return other["architecture"] == architecture() and set(cpu_features()) <= set(other["features"].split())
+
+
 def cpu_shortfall(needed: dict[str, str] | None) -> str:
     """Why native code made on the `needed` CPU cannot run here, if it cannot."""
     if not needed:

@@ -49,11 +49,15 @@ def resolve(parts: list[str], folders: list[str]) -> Iterator[tuple[str, int]]:
             folders = namespace
 
 
-def closure(script: str, import_path: list[str], ignored: Iterable[str], digests: Digests) -> set[str]:
-    """Real paths of all that the script reaches. `ignored` names modules, with what is under them."""
+def closure(script: str, import_path: list[str], ignored: Iterable[str], digests: Digests) -> dict[str, str]:
+    """The real path of all that the script imports, by the path that reaches it.
+
+    `ignored` names modules, with what is under them.
+    """
     cut = tuple(f"{name}." for name in ignored)
     folders = [os.path.dirname(os.path.realpath(script)), *import_path]
     seen, resolved = {os.path.realpath(script)}, set()
+    reached: dict[str, str] = {}
     queue: list[tuple[str, list[str]]] = [(script, [])]
     while queue:
         path, package = queue.pop()
@@ -66,7 +70,9 @@ def closure(script: str, import_path: list[str], ignored: Iterable[str], digests
                 continue
             resolved.add((name, search[0]))
             for module, depth in resolve(parts, search):
-                if (real := os.path.realpath(module)) not in seen:
+                if module not in reached:
+                    reached[module] = os.path.realpath(module)
+                if (real := reached[module]) not in seen:
                     seen.add(real)
                     queue.append((module, outer + parts[:depth]))
-    return seen
+    return reached

@@ -102,15 +102,22 @@ def import_path(declaration: Declaration, package: str | None) -> list[str]:
     return folders
 
 
-def imported_by(
-    declaration: Declaration, script: str, package: str | None, snapshot: Snapshot, cut: bool = True
-) -> list[str]:
+def reached_by(
+    declaration: Declaration, script: str, package: str | None, snapshot: Snapshot, cut: bool
+) -> dict[str, str]:
     ignored = list(declaration.settings.get("ignore_imports", ())) if cut else []
     if "tinygrad" in declaration.settings:
         ignored.append("tinygrad")
-    paths = snapshot.imports(declaration.path(script), import_path(declaration, package), ignored)
-    own = os.path.realpath(declaration.path(script))
-    return sorted(os.path.relpath(path, declaration.root) for path in paths if path != own)
+    return snapshot.imports(declaration.path(script), import_path(declaration, package), ignored)
+
+
+def imported_by(
+    declaration: Declaration, script: str, package: str | None, snapshot: Snapshot, cut: bool = True
+) -> list[str]:
+    paths = set(reached_by(declaration, script, package, snapshot, cut).values())
+    return sorted(
+        os.path.relpath(path, declaration.root) for path in paths - {os.path.realpath(declaration.path(script))}
+    )
 
 
 def _named_in_command(declaration: Declaration, recorded: recipe.Recipe) -> Iterator[str]:

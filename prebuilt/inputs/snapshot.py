@@ -18,7 +18,7 @@ class Snapshot:
         self._check_files: dict[str, check_file.CheckFile] = {}
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._tinygrads: dict[tuple[str, str | None], dict[str, str]] = {}
-        self._closures: dict[tuple[object, ...], set[str]] = {}
+        self._closures: dict[tuple[object, ...], dict[str, str]] = {}
 
     def check_file(self, folder: str) -> check_file.CheckFile:
         if folder not in self._check_files:
@@ -31,7 +31,7 @@ class Snapshot:
             self._tinygrads[package, scope] = tinygrad_tree.digest_files(paths, self.digests)
         return self._tinygrads[package, scope]
 
-    def imports(self, script: str, import_path: list[str], ignored: list[str]) -> set[str]:
+    def imports(self, script: str, import_path: list[str], ignored: list[str]) -> dict[str, str]:
         key = script, *import_path, None, *ignored
         if key not in self._closures:
             self._closures[key] = imports.closure(script, import_path, ignored, self.digests)

@@ -64,6 +64,7 @@ class Child:
 
             def on_line(line: bytes) -> None:
                 log.write(line + b"\n")
+                self.console.log(line)
                 self._show(line.decode(errors="replace"))
 
             variables = self.environment.for_child(str(self._imported), with_flags)

@@ -50,6 +50,9 @@ class Console:
                 self._printed[name] = time.monotonic() - _HEARTBEAT_SECONDS
             self.tick()
 
+    def log(self, line: bytes) -> None:
+        """Each line of a child's output. It is in the log file already, which is enough on this machine."""
+
     def finished(self, name: str) -> None:
         with self._lock:
             self._status("")

@@ -46,9 +46,9 @@ def in_lfs(found: Assessment, inputs: bool) -> str:
     return f"{', '.join(names)} is a Git LFS pointer; run git lfs pull" if names else ""
 
 
-def absent_gpu(found: Assessment) -> str:
-    gpu = flags.needed_gpu(found.declaration.flags) if "tinygrad" in found.facts.recipe else ""
-    if not gpu or machine.has_gpu(gpu):
-        return ""
+def no_gpu(gpu: str) -> str:
     cross = ", or here with profile='qcom-ir3'" if gpu == "QCOM" else ""
-    return f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}\nbuild it on a machine that has one{cross}"
+    return (
+        f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}\n"
+        f"build it on a device: scons --prebuilt-on=ssh://comma@DEVICE{cross}"
+    )

@@ -12,7 +12,6 @@ from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.inputs import onnx
 from prebuilt.inputs.evidence import samples_path
-from prebuilt.jobs.child import Child
 from prebuilt.jobs.job import Job
 
 _PILOT_REPEATS = 3
@@ -41,7 +40,6 @@ class Trial:
         declaration = job.declaration
         if not record.ours:
             raise PrebuiltError("an old record cannot hold a receipt; run prebuilt adopt first")
-        job.environment.require_clang()
         try:
             graph = onnx.read(declaration.path(declaration.onnx))
             self.source: Path | None = job.model_copy()
@@ -57,38 +55,23 @@ class Trial:
         self.interface = onnx.as_called(listed, record.recipe.get("input_shapes", {}))
         samples = samples_path(declaration, demand)
         self.samples_digest = sample_manifest.identity(samples, Digests())
-        self.prepared = job.child.task(
+        self.prepared = job.helper.task(
             "reading the samples",
             "reference.prepare",
             samples_path=samples,
             interface=self.interface,
             source=self.source,
+            metadata=os.path.join(folder, declaration.outputs[1]),
             model_digest=sample_manifest.model_digest(list(recipe.inputs(record.recipe, "onnx", "external").values())),
             scratch=tempfile.mkdtemp(dir=job.stage.path),
         )
 
     def _recorded_inputs(self) -> dict[str, onnx.Value]:
         metadata = os.path.join(self.folder, self.job.declaration.outputs[1])
-        shapes = self.job.child.task("reading the metadata", "measuring.input_shapes", metadata=metadata)
+        shapes = self.job.helper.task("reading the metadata", "loading.input_shapes", metadata=metadata)
         return {
             name: onnx.Value(dtype, tuple(shapes[name])) for name, dtype in self.record.built["input_types"].items()
         }
-
-    def _measure(self, child: Child, folder: files.StrPath, name: str, repeats: int) -> Json:
-        pickle, metadata = (os.path.join(folder, output) for output in recipe.model_outputs(name))
-        is_baseline = child is not self.job.child
-        with self.job.gpu():
-            measured: Json = child.task(
-                "running the baseline" if is_baseline else "running the pickle",
-                "measuring.measure",
-                pickle=pickle,
-                metadata=metadata,
-                source=None if is_baseline else self.source,
-                prepared=self.prepared,
-                repeats=repeats,
-                is_baseline=is_baseline,
-            )
-        return measured | {"ran_on": "cpu twins" if child.environment.stand_in else "target"}
 
     def _receipt(self, kind: str, measured: Json, **more: object) -> Json:
         samples = {"digest": self.samples_digest, **{part: self.prepared[part] for part in ("count", "synthetic")}}
@@ -104,25 +87,27 @@ class Trial:
 
     def agreement(self) -> Json:
         """Raises Disagreement unless it passes. `milliseconds` is for a report, and is not saved."""
-        measured = self._measure(self.job.child, self.folder, self.record.name, 1)
+        measured = self.job.measure(str(self.folder), self.prepared, 1, is_baseline=False)
         receipt = self._receipt(receipts.AGREEMENT, measured, milliseconds=measured["milliseconds"])
         if faults := agreement.faults(receipt["slices"], self.prepared["count"], receipt["thresholds"], self.precision):
             raise Disagreement(receipt, faults)
         return receipt
 
-    def pilot(self, baseline: tuple[Child, str, Record] | None, budget_ms: float | None) -> Json:
+    def pilot(self, baseline: tuple[Job, Record] | None, budget_ms: float | None) -> Json:
         """Candidate, baseline, baseline, candidate: a machine that warms up or slows down favours neither."""
-        sides = {"candidate": (self.job.child, self.folder, self.record.name)}
-        if baseline:
-            sides["baseline"] = baseline[0], baseline[1], baseline[2].name
-        first = {side: self._measure(*what, _PILOT_REPEATS) for side, what in sides.items()}
+        jobs = {"candidate": self.job} | ({"baseline": baseline[0]} if baseline else {})
+
+        def measure(side: str) -> Json:
+            return jobs[side].measure(jobs[side].declaration.folder, self.prepared, _PILOT_REPEATS, side == "baseline")
+
+        first = {side: measure(side) for side in jobs}
         runs: Json = {}
-        for side in reversed(sides):
-            again = self._measure(*sides[side], _PILOT_REPEATS)["milliseconds"]
+        for side in reversed(jobs):
+            again = measure(side)["milliseconds"]
             times = [round(statistics.fmean(pair), 5) for pair in zip(first[side]["milliseconds"], again, strict=True)]
             runs[side] = {"ran_on": first[side]["ran_on"], "error": first[side]["error"], "milliseconds": times}
         if baseline:
-            runs["baseline"]["outputs"] = baseline[2].outputs
+            runs["baseline"]["outputs"] = baseline[1].outputs
         return self._receipt(
             receipts.PILOT, first["candidate"], **runs, **({"budget_ms": budget_ms} if budget_ms else {})
         )

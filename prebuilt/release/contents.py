@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from prebuilt.core import cache, check_file, checksums, digests, documents, files
+from prebuilt.core import cache, check_file, checksums, digests, documents, files, signing
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.protocol import PROVENANCE, SUMS
 from prebuilt.inputs.assess import Assessment, assess_record
 from prebuilt.inputs.declaration import Declaration, from_record, is_inside
 from prebuilt.inputs.snapshot import Snapshot
-from prebuilt.release import archive, signing
+from prebuilt.release import archive
 
 SIGNATURE = SUMS + signing.SUFFIX
 

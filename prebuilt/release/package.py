@@ -6,13 +6,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from prebuilt.core import check_file, checksums, digests, documents, durable, files
+from prebuilt.core import check_file, checksums, digests, documents, durable, files, signing
 from prebuilt.core.check_file import Record
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.protocol import PROVENANCE, SUMS, is_release
 from prebuilt.inputs.assess import Assessment
 from prebuilt.inputs.declaration import is_inside
-from prebuilt.release import archive, contents, provenance, signing
+from prebuilt.release import archive, contents, provenance
 
 
 def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
@@ -31,7 +31,7 @@ def package(assessments: list[Assessment], base: str, out: Path, key: str | None
         (folder / PROVENANCE).write_bytes(statement)
         (folder / SUMS).write_bytes(checksums.render(shipped | {PROVENANCE: digests.sha256(statement)}))
         if key:
-            signing.sign(folder / SUMS, key, signing.RELEASE)
+            (folder / contents.SIGNATURE).write_bytes(signing.sign((folder / SUMS).read_bytes(), key, signing.RELEASE))
         contents.check(folder, None, None, None).require_ok("it changed while it was copied")
         result = Path(scratch, out.name) if is_archive else folder
         if is_archive:

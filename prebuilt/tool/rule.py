@@ -39,6 +39,7 @@ class Rule:
         self._partial = declaration
         self.command: str | None = None
         self.samples: Any = None
+        self.make_job: Any = None  # for a build that is not tinygrad's
         self._assessed: tuple[object, Assessment | None] = (None, None)
 
         suffix = files.MANIFEST if declaration.chunk else ""
@@ -114,22 +115,31 @@ class Rule:
     def _needs_action(self, *_: Any) -> bool:
         found = self.assessment()
         is_fresh = found and found.verdict.state == verdict.FRESH
-        is_asked = self.run.option("mode") == "force" or self.run.option("adopt")
+        is_asked = self.run.option("mode") == "force" or self.run.option("adopt") or self.run.option("push")
         return not is_fresh or is_asked or self.run.snapshot.has_stage(self._partial.folder)
 
     def act(self) -> Any:
+        from prebuilt import remote
         from prebuilt.jobs.build import Build, Options
 
         run = self.run
         host = {name: os.pathsep.join(map(str, self.env.Flatten(value))) for name, value in self.env["ENV"].items()}
-        options = Options(run.option("mode"), run.option("replace"), run.was_named(self.nodes), host)
         try:
             if run.option("adopt"):
                 from prebuilt.jobs.adopt import adopt
 
                 adopt(self.declaration, run.digests, run.console)
-            else:
-                Build(self.declaration, options, run.digests, run.console).run()
+                return None
+            options = Options(
+                mode=run.option("mode"),
+                replace=run.option("replace"),
+                strict=run.was_named(self.nodes),
+                host=host,
+                shared=run.shared_store(self.env),
+                push=run.option("push"),
+                make_job=self.make_job or remote.job_maker(run.setting(self.env, "on", has_option=True)),
+            )
+            Build(self.declaration, options, run.digests, run.console).run()
         except (PrebuiltError, OSError) as error:
             return failure(explain(error))
         finally:

@@ -13,7 +13,7 @@ from SCons.Action import Action
 from SCons.Errors import BuildError
 
 from prebuilt.core.digests import Digests
-from prebuilt.core.errors import PrebuiltError, explain
+from prebuilt.core.errors import PrebuiltError, UsageError, explain
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.jobs.console import Console
 
@@ -55,6 +55,7 @@ class Run:
         self.root: str = os.path.realpath(env.fs.Top.abspath)
         self.rules: dict[tuple[str, str], Rule] = {}
         self.tinygrad_nodes: dict[object, Any] = {}
+        self._stores: dict[str, Any] = {}
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
         self.console = _SConsConsole()
@@ -64,6 +65,26 @@ class Run:
 
     def option(self, name: str) -> Any:
         return SCons.Script.GetOption(f"prebuilt_{name}")
+
+    def setting(self, env: Any, name: str, has_option: bool = False) -> str | None:
+        """From the command line, else the construction variable, else the shell's variable of the same name."""
+        variable = f"PREBUILT_{name.upper()}"
+        value = (has_option and self.option(name)) or env.get(variable) or os.environ.get(variable)
+        if value and str(value).startswith("#"):
+            value = env.Entry(value)
+        return str(getattr(value, "abspath", value)) if value else None
+
+    def shared_store(self, env: Any) -> Any:
+        """One object for each store, so that one that is down is waited for once."""
+        if not (url := self.setting(env, "store", has_option=True)):
+            if self.option("push"):
+                raise UsageError("--prebuilt-push needs a store; add --prebuilt-store=URL")
+            return None
+        from prebuilt.jobs.store import Shelf
+        from prebuilt.remote import stores
+
+        store = self._stores.setdefault(url, stores.open_store(url, self.console))
+        return Shelf(store, store.name, self.setting(env, "signers"), self.setting(env, "sign"))
 
     def forget(self) -> None:
         """After the tree may have changed."""
@@ -104,6 +125,9 @@ def _add_options() -> None:
         metavar="MODE",
         help="auto: reuse what is fresh and compile the rest; frozen: never compile; force: always compile",
     )
+    add("--prebuilt-store", dest="prebuilt_store", metavar="URL", help="look for builds here before compiling")
+    add("--prebuilt-push", dest="prebuilt_push", action="store_true", default=False, help="upload builds to the store")
+    add("--prebuilt-on", dest="prebuilt_on", metavar="URL", help="compile there: ssh://user@host or dask://host:port")
     add(
         "--prebuilt-adopt",
         dest="prebuilt_adopt",

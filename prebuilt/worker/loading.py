@@ -90,3 +90,7 @@ def load_check(path: str, metadata: str | None, dtypes: dict[str, str]) -> int:
             raise PrebuiltError("it does not hold a captured TinyJit; compile it again")
         check_inputs(jits[""], read_metadata(metadata), dtypes)
     return len(jits)
+
+
+def input_shapes(metadata: str) -> dict[str, list[int]]:
+    return {name: list(shape) for name, shape in read_metadata(metadata)["input_shapes"].items()}

@@ -5,29 +5,19 @@ import time
 
 from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs import onnx
 from prebuilt.qualify import rows
 from prebuilt.qualify.figures import Figures
 from prebuilt.worker import loading, progress
 from prebuilt.worker.kernel_cache import Lowering
-from prebuilt.worker.metadata import output_slices
 from prebuilt.worker.runner import Runner
 
 
-def input_shapes(metadata: str) -> dict[str, list[int]]:
-    return {name: list(shape) for name, shape in loading.read_metadata(metadata)["input_shapes"].items()}
-
-
-def measure(pickle: str, metadata: str, source: str | None, prepared: Json, repeats: int, is_baseline: bool) -> Json:
+def measure(pickle: str, metadata: str, prepared: Json, repeats: int, is_baseline: bool) -> Json:
     """A baseline may be another model, whose outputs cannot be compared: then it is only timed."""
     Lowering()
     progress.phase("running the baseline" if is_baseline else "running the pickle")
     described = loading.read_metadata(metadata)
     slices = described["output_slices"]
-    if source and "output_slices" in (graph := onnx.read(source)).properties:
-        for name, cut in output_slices(graph).items():
-            if slices.get(name) != cut:
-                raise PrebuiltError(f"the model's slice {name} is {cut}, and its metadata has {slices.get(name)}")
     run = Runner(loading.unpickle(pickle), next(iter(described["output_shapes"])))
     if missing := run.devices.keys() - prepared["inputs"].keys():
         raise PrebuiltError(f"it takes {', '.join(missing)}, which the samples lack; use a latency budget instead")

@@ -8,7 +8,8 @@ from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError, missing_extra
 from prebuilt.inputs import onnx
 from prebuilt.qualify import rows, samples
-from prebuilt.worker import progress
+from prebuilt.worker import loading, progress
+from prebuilt.worker.metadata import output_slices
 
 
 def session_for(source: str) -> Any:
@@ -42,10 +43,20 @@ def compute(source: str, folder: str, destination: str) -> Json:
 
 
 def prepare(
-    samples_path: str | None, interface: dict[str, Any], source: str | None, model_digest: str, scratch: str
+    samples_path: str | None,
+    interface: dict[str, Any],
+    source: str | None,
+    metadata: str | None,
+    model_digest: str,
+    scratch: str,
 ) -> Json:
     """A verified set, and the reference outputs for it: saved ones if they are this model's."""
     progress.phase("reading the samples")
+    if source and metadata and "output_slices" in (graph := onnx.read(source)).properties:
+        listed = loading.read_metadata(metadata)["output_slices"]
+        for name, cut in output_slices(graph).items():
+            if listed.get(name) != cut:
+                raise PrebuiltError(f"the model's slice {name} is {cut}, and its metadata has {listed.get(name)}")
     takes = {name: onnx.Value(dtype, tuple(shape)) for name, (dtype, shape) in interface.items()}
     sample_set = samples.prepare(samples_path, takes, Path(scratch))
     folder, saved = str(sample_set.folder), sample_set.manifest.get("reference", {})

@@ -26,13 +26,11 @@ def _complaint(result: subprocess.CompletedProcess[bytes]) -> str:
     return (result.stderr.decode(errors="replace").strip().splitlines() or ["no reason given"])[0]
 
 
-def sign(path: Path, key: str, purpose: str) -> Path:
-    result = _ssh_keygen("sign", "-q", "-f", os.path.abspath(key), "-n", purpose, data=path.read_bytes())
+def sign(data: bytes, key: str, purpose: str) -> bytes:
+    result = _ssh_keygen("sign", "-q", "-f", os.path.abspath(key), "-n", purpose, data=data)
     if result.returncode:
         raise PrebuiltError(f"{key} cannot sign ({_complaint(result)}); name a private key, or one in your ssh-agent")
-    signature = Path(f"{path}{SUFFIX}")
-    signature.write_bytes(result.stdout)
-    return signature
+    return result.stdout
 
 
 def check(data: bytes, signature: Path, signers: str | None, purpose: str) -> str:
