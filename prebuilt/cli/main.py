@@ -17,6 +17,8 @@ COMMANDS = {
     "package": "make a release archive",
     "strip": "make a release in place",
     "unpack": "verify a release archive and install it",
+    "quantize": "make an INT8 model, here",
+    "aihub": "build for a Snapdragon NPU on Qualcomm AI Hub",
     "store": "the local caches: their size, and freeing them",
     "merge": "git merge driver for prebuilt_check.json",
     "doctor": "say what this machine can build",

@@ -9,7 +9,16 @@ from prebuilt.core import machine
 from prebuilt.core.errors import UsageError
 
 # Each area's part of the size limit.
-SHARES = {"store": 0.35, "replaced": 0.2, "received": 0.2, "kernels": 0.2, "bytecode": 0.02, "logs": 0.02, "stat": 0.01}
+SHARES = {
+    "store": 0.35,
+    "replaced": 0.2,
+    "received": 0.2,
+    "kernels": 0.19,
+    "bytecode": 0.02,
+    "logs": 0.02,
+    "stat": 0.01,
+    "aihub": 0.01,
+}
 _IN_USE_SECONDS = 600
 
 

@@ -21,7 +21,12 @@ _SHAPE = {
     "key": Digest,
     "seal": Digest,
     "recipe": recipe.SHAPE,
-    "built": {"cpu?": {"architecture": str, "features": str}, "target?": str, "input_types?": {str: str}},
+    "built": {
+        "cpu?": {"architecture": str, "features": str},
+        "target?": str,
+        "input_types?": {str: str},
+        "agreement?": {},
+    },
     "layout": {"root": str, "import_path?": [str], "tinygrad?": str, "spelling?": str},
     "qualification?": {"samples": str, "thresholds?": {str: {str: documents.Number}}},
     "receipts?": {str: _PIN},

@@ -15,6 +15,7 @@ Recipe = Json
 # Raise one when its output changes. Upgrading the plugin must not otherwise make pickles stale.
 COMPILER_VERSION = 1
 EXTRACTOR_VERSION = 1
+QUANTIZER_VERSION = 1
 
 SHAPE = {
     "outputs": [FileName],

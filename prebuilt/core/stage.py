@@ -206,6 +206,15 @@ def sweep_tree(path: str) -> None:
             sweep(folder)
 
 
+def put_copy(source: Path, destination: Path, say: Callable[[str], None]) -> None:
+    """Write one unrecorded file whole, keeping a copy of any other that was there."""
+    if (digest := _digest(destination)) and digest != _digest(source):
+        say(f"the old {destination.name} is saved as {save_copy(destination, digest)}")
+    files.join([str(source)], partial := destination.with_name(f".{destination.name}.partial"))
+    durable.flush(partial)
+    partial.replace(destination)
+
+
 def save_copy(path: Path, digest: str) -> Path:
     root = Path(cache.writable_folder())
     saved = root / "replaced" / f"{digest[:12]}-{path.name}"

@@ -88,8 +88,9 @@ def _dropped_by_release(facts: Facts) -> tuple[str, ...]:
     """A tree without an ONNX file or a compile script is a release, and may lack other inputs too."""
     unvouched = set() if facts.shipped else set(facts.recipe.get("generated", ())) - set(facts.vouched)
     absent = [name for name, digest in recipe.inputs(facts.recipe).items() if not digest and name not in unvouched]
+    samples = recipe.inputs(facts.recipe, "samples")  # too large to commit, as a rule
     is_release = facts.shipped or any(name in absent for name in recipe.inputs(facts.recipe, "onnx", "script"))
-    return tuple(absent if is_release else [name for name in absent if name in facts.vouched])
+    return tuple(absent if is_release else [name for name in absent if name in facts.vouched or name in samples])
 
 
 def _recipe_faults(record: Record, facts: Facts, unchecked: tuple[str, ...]) -> tuple[list[str], list[str]]:

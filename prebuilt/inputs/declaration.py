@@ -9,7 +9,7 @@ from prebuilt.core.documents import Json
 from prebuilt.inputs import old_signature, tinygrad_tree
 
 COMPILE3 = "examples/openpilot/compile3.py"
-NAMED_ROLES = ("onnx", "script", "source")  # the other roles, external and import, are found by scanning
+NAMED_ROLES = ("onnx", "script", "source", "samples")  # the other roles, external and import, are found by scanning
 
 
 class Declaration(NamedTuple):

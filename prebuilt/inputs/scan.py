@@ -42,8 +42,13 @@ def scan(declaration: Declaration, recorded: recipe.Recipe, snapshot: Snapshot) 
         seen.add(name)
         digest = None
         try:
-            digest, is_pointer = snapshot.digests.of_input(declaration.path(name))
-            pointers.extend([name] * is_pointer)
+            if role == "samples":
+                from prebuilt.core import sample_manifest
+
+                digest = sample_manifest.identity(declaration.path(name), snapshot.digests)
+            else:
+                digest, is_pointer = snapshot.digests.of_input(declaration.path(name))
+                pointers.extend([name] * is_pointer)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except PrebuiltError as error:

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,7 +45,7 @@ class Child:
         request_path, result_path = (self.scratch / f"{task}.{part}.json" for part in ("request", "result"))
         request_path.write_text(json.dumps({"task": task, **request}, default=os.fspath))
         result_path.unlink(missing_ok=True)
-        self.run(what, [sys.executable, "-P", "-m", "prebuilt.worker", request_path, result_path], with_flags)
+        self.run(what, [self.environment.python, "-P", "-m", "prebuilt.worker", request_path, result_path], with_flags)
         if not result_path.exists():
             raise self.failure(what, "it ended without a result")
         result = json.loads(result_path.read_text())

@@ -32,6 +32,7 @@ class Environment:
         """`host` is SCons's ENV; `package` is the tinygrad to import, if any."""
         host = host or {}
         self.flags, self.package, self.cache = compile_flags, package, cache.writable_folder()
+        self.python = sys.executable
         self.target = flags.target(compile_flags) if package else ""
         self.stand_in = self.target.startswith("QCOM") and not machine.has_gpu("QCOM")
         self.variables = {name: value for name in _PASSED_ON if (value := host.get(name, os.environ.get(name)))}

@@ -113,7 +113,7 @@ class Job:
     def model_copy(self) -> Path:
         """The ONNX, joined, with its external data: the host's metadata script writes beside it."""
         folder, source = self.stage.path / "in", self.declaration.onnx
-        copy = folder / f"{self.declaration.name}.onnx"
+        copy = folder / f"{Path(source).stem}.onnx"
         if not copy.exists():
             for name in recipe.inputs(self.recipe, "external"):
                 beside = os.path.relpath(name, os.path.dirname(source))

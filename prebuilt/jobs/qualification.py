@@ -32,6 +32,10 @@ class Disagreement(PrebuiltError):
         self.receipt = receipt
 
 
+def model_digest(made_from: recipe.Recipe) -> str:
+    return sample_manifest.model_digest(list(recipe.inputs(made_from, "onnx", "external").values()))
+
+
 class Trial:
     """A build's outputs, in `folder`, with samples and the right answers to them."""
 
@@ -62,7 +66,7 @@ class Trial:
             interface=self.interface,
             source=self.source,
             metadata=os.path.join(folder, declaration.outputs[1]),
-            model_digest=sample_manifest.model_digest(list(recipe.inputs(record.recipe, "onnx", "external").values())),
+            model_digest=model_digest(record.recipe),
             scratch=tempfile.mkdtemp(dir=job.stage.path),
         )
 

@@ -133,7 +133,9 @@ def finish(folder: Path, manifest: Json) -> Json:
     return manifest
 
 
-def prepare(source: str | None, interface: sources.Interface, scratch: Path) -> SampleSet:
+def prepare(
+    source: str | None, interface: sources.Interface, scratch: Path, input_name: str | None = None
+) -> SampleSet:
     """A set as it is; loose files or, with no source, synthetic samples as a set in `scratch`."""
     if source and sample_manifest.is_set(source):
         found = SampleSet(source)
@@ -141,7 +143,7 @@ def prepare(source: str | None, interface: sources.Interface, scratch: Path) -> 
         return found
     (folder := scratch / "samples").mkdir()
     if source:
-        loose = sources.Loose([source], interface, scratch)
+        loose = sources.Loose([source], interface, scratch, input_name)
         write(folder, loose, loose.count, synthetic=False)
     else:
         count = sample_manifest.DEFAULT_COUNT

@@ -16,7 +16,7 @@ from prebuilt.jobs.load_check import with_load_check
 
 class Demands(NamedTuple):
     production: bool = False
-    flags: flags.Flags | None = None  # that every tinygrad build must have
+    flags: dict[str, str] | None = None  # that every tinygrad build must have
     sources: bool = True  # whether every input must be there
 
 
@@ -64,6 +64,8 @@ def _faults(found: Assessment, demands: Demands) -> Iterator[str]:
     is_held = demands.production and recipe.is_model(present)
     if is_held and (not agreed or agreed["samples"]["synthetic"] or agreed["ran_on"] != "target"):
         yield "production needs agreement on real samples on the target hardware; run prebuilt qualify --samples there"
+    if demands.production and record.built.get("agreement", {}).get("synthetic"):
+        yield "production needs agreement on real samples; name them with samples="
     if piloted and (piloted["result"] == pilot.FAIL or (is_held and piloted["result"] != pilot.PASS)):
         yield f"its pilot's result is {piloted['result']}: {piloted['faults'][0]}"
     elif is_held and not piloted:

@@ -19,11 +19,9 @@ def model(env: Any, source: Any, **given: Any) -> Any:
     env, values = keywords.resolve(env, given, keywords.MODEL)
     if values["tinygrad"] is False:
         raise UsageError("a model is compiled by tinygrad; take tinygrad=False out")
-    nodes = files_of(env, source)
-    if len(nodes) != 1:
-        raise UsageError(f"PrebuiltModel takes one ONNX file, not {len(nodes)}; call it once for each")
-    name = os.path.splitext(nodes[0].name)[0]
-    folder = env.Dir(values["out_dir"]) if values["out_dir"] else nodes[0].dir
+    node = one_file(env, source)
+    name = os.path.splitext(node.name)[0]
+    folder = env.Dir(values["out_dir"]) if values["out_dir"] else node.dir
     settings = {
         "compiler": recipe.COMPILER_VERSION,
         "metadata": recipe.EXTRACTOR_VERSION,
@@ -32,7 +30,7 @@ def model(env: Any, source: Any, **given: Any) -> Any:
     }
     if values["compiler"] and (settings["input_shapes"] or settings["all_outputs"]):
         raise UsageError(f"{name}: input_shapes and outputs='all' need the built-in compiler; take compiler= out")
-    named = [Named(nodes[0], "onnx")]
+    named = [Named(node, "onnx")]
     for part, keyword in (("compiler", "compiler"), ("metadata", "metadata_script")):
         named += [Named(node, "script", part) for node in files_of(env, values[keyword])]
     for receipt in files_of(env, values["receipt"]):
@@ -68,6 +66,12 @@ def command(env: Any, target: Any, source: Any, action: Any, **given: Any) -> An
     rule = declare(env, values, name, folders.pop(), outputs, settings, named)
     rule.command = line
     return rule.nodes
+
+
+def one_file(env: Any, source: Any) -> Any:
+    if len(nodes := files_of(env, source)) != 1:
+        raise UsageError(f"this builder takes one ONNX file, not {len(nodes)}; call it once for each")
+    return nodes[0]
 
 
 def files_of(env: Any, given: Any) -> list[Any]:

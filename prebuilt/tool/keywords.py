@@ -27,7 +27,12 @@ MODEL = SHARED | {
 }
 COMMAND = SHARED | {"name": None, "in_place": False}
 RELEASE = {"sign": None, "production": False, "require_profile": None, "require_flags": None, "chunk_over": None}
-DEFAULTS = MODEL | COMMAND | RELEASE
+QUANTIZE: dict[str, Any] = dict.fromkeys(
+    ("calibration", "samples", "thresholds", "input_specs", "input_name", "out_dir")
+)
+AIHUB = QUANTIZE | dict.fromkeys(("device", "options", "job_names", "budgets", "aihub_python"))
+AIHUB |= {"runtime": "tflite", "timeout": 3600, "chunk": False}
+DEFAULTS = MODEL | COMMAND | RELEASE | AIHUB
 _CHOICES = {
     "tinygrad_scope": ("package", "tree"),
     "outputs": ("first", "all"),
@@ -70,3 +75,9 @@ def shapes(value: Any) -> dict[str, list[int]]:
     if not is_valid:
         raise UsageError(f"input_shapes must be like {{'image': (1, 3, 240, 320)}}, not {value!r}")
     return {name: list(shape) for name, shape in (value or {}).items()}
+
+
+def positive(keyword: str, value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < float("inf"):
+        raise UsageError(f"{keyword} must be a positive number, not {value!r}")
+    return float(value)

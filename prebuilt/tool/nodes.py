@@ -34,8 +34,7 @@ def _scan(node: Any, env: Any, path: Any) -> list[Any]:
     """
     rule = node.attributes.prebuilt
     inputs = [each.actual() for each in rule.named] + [_file(env, rule.run.root, p) for p in rule.found_inputs()]
-    if rule.samples is not None and rule.samples.has_explicit_builder():
-        inputs.append(rule.samples)
+    inputs += [each.srcnode() for each in rule.samples if each.srcnode().has_explicit_builder()]
     return [each for each in dict.fromkeys(map(stored, inputs)) if each.has_builder() or each.exists()]
 
 

@@ -23,10 +23,8 @@ def release(env: Any, target: Any, source: Any, **given: Any) -> Any:
     rules = list(dict.fromkeys(node.attributes.prebuilt for node in nodes))
     values["sign"] = values["sign"] and env.File(values["sign"]).srcnode().abspath
     required = flags.resolve(values["require_profile"], values["require_flags"])[0]
-    if values["chunk_over"] is not None and not (
-        isinstance(values["chunk_over"], int | float) and values["chunk_over"] > 0
-    ):
-        raise UsageError(f"chunk_over is a size in MiB, not {values['chunk_over']!r}")
+    if values["chunk_over"] is not None:
+        keywords.positive("chunk_over", values["chunk_over"])
     place = env.arg2nodes(target, env.fs.Entry)[0]
     result = place if place.name.endswith((".tar.gz", ".tgz")) else env.Dir(place).File("SHA256SUMS")
 

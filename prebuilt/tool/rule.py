@@ -38,7 +38,7 @@ class Rule:
         self.run, self.env, self.named = run, env, named
         self._partial = declaration
         self.command: str | None = None
-        self.samples: Any = None
+        self.samples: list[Any] = []
         self.make_job: Any = None  # for a build that is not tinygrad's
         self._assessed: tuple[object, Assessment | None] = (None, None)
 
@@ -70,8 +70,8 @@ class Rule:
 
         demand = {"samples": ""} | recipe.without_defaults({"thresholds": check_thresholds(thresholds or {})})
         if samples:
-            self.samples = self.env.arg2nodes(samples, self.env.fs.Entry)[0].srcnode()
-            demand["samples"] = name_in_tree(self.run.root, self.samples.abspath)
+            self.samples = self.env.arg2nodes(samples, self.env.fs.Entry)
+            demand["samples"] = name_in_tree(self.run.root, self.samples[0].srcnode().abspath)
         self._partial = self._partial._replace(qualification=demand)
 
     @functools.cached_property
@@ -90,7 +90,7 @@ class Rule:
         if self.command is not None:
             sources = [each.actual() for each in self.named if not each.part]
             settings["command"] = command_line.expand(self.env, self.command, settings["outputs"], sources)
-        return self._partial._replace(settings=settings, named=named)
+        return self._partial._replace(settings=settings, named=named | self._partial.named)
 
     def assessment(self) -> Assessment | None:
         """None where the action has an error to report. SCons asks often, and before inputs are generated."""
@@ -109,7 +109,7 @@ class Rule:
 
     def found_inputs(self) -> list[str]:
         found = self.assessment()
-        named = recipe.inputs(found.facts.recipe) if found else {}
+        named = recipe.inputs(found.facts.recipe, "onnx", "external", "script", "import", "source") if found else {}
         return [self.declaration.path(name) for name, digest in named.items() if digest]
 
     def _needs_action(self, *_: Any) -> bool:

@@ -8,6 +8,7 @@ from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError, missing_extra
 from prebuilt.inputs import onnx
 from prebuilt.qualify import rows, samples
+from prebuilt.qualify.figures import Figures
 from prebuilt.worker import loading, progress
 from prebuilt.worker.metadata import output_slices
 
@@ -47,10 +48,11 @@ def prepare(
     interface: dict[str, Any],
     source: str | None,
     metadata: str | None,
-    model_digest: str,
+    model_digest: str | None,
     scratch: str,
+    input_name: str | None = None,
 ) -> Json:
-    """A verified set, and the reference outputs for it: saved ones if they are this model's."""
+    """A verified set and, given a `model_digest`, its reference outputs: saved ones if they are that model's."""
     progress.phase("reading the samples")
     if source and metadata and "output_slices" in (graph := onnx.read(source)).properties:
         listed = loading.read_metadata(metadata)["output_slices"]
@@ -58,9 +60,11 @@ def prepare(
             if listed.get(name) != cut:
                 raise PrebuiltError(f"the model's slice {name} is {cut}, and its metadata has {listed.get(name)}")
     takes = {name: onnx.Value(dtype, tuple(shape)) for name, (dtype, shape) in interface.items()}
-    sample_set = samples.prepare(samples_path, takes, Path(scratch))
+    sample_set = samples.prepare(samples_path, takes, Path(scratch), input_name)
     folder, saved = str(sample_set.folder), sample_set.manifest.get("reference", {})
-    if saved.get("model") == model_digest:
+    if not model_digest:
+        reference = None
+    elif saved.get("model") == model_digest:
         reference = {"folder": folder, "outputs": saved["outputs"]}
     elif source:
         reference = {"folder": scratch, "outputs": compute(source, folder, scratch)}
@@ -68,3 +72,13 @@ def prepare(
         raise PrebuiltError("the ONNX file is not here, and the samples have no reference outputs for it; restore it")
     manifest = {part: sample_set.manifest[part] for part in ("count", "synthetic", "inputs", "order")}
     return {"folder": folder, "reference": reference, **manifest}
+
+
+def compare(source: str, prepared: Json, actual: Json) -> Json:
+    """The figures of outputs that were computed elsewhere."""
+    graph = onnx.read(source)
+    figures = Figures(output_slices(graph) if "output_slices" in graph.properties else {})
+    for index in prepared["order"]:
+        ours, theirs = (rows.read(each["folder"], each["outputs"], index) for each in (actual, prepared["reference"]))
+        figures.add({name: ours[name] for name in graph.outputs}, theirs)
+    return figures.columns

@@ -1,0 +1,142 @@
+"""The AI Hub SDK, with a ledger of all that was sent, so that nothing is paid for twice."""
+
+import contextlib
+import io
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prebuilt.core import cache, digests, documents, durable
+from prebuilt.core.errors import PrebuiltError, missing_extra
+from prebuilt.worker import progress
+from prebuilt.worker.startup import SETTINGS
+
+_CREATORS = ("create_quantize_job", "create_compile_job", "create_link_job", "create_inference_job")
+
+
+@contextlib.contextmanager
+def connected(timeout: float, again: bool) -> Iterator["Hub"]:
+    """Everything that the SDK prints or raises passes through here, where the token is taken out."""
+    try:
+        import qai_hub
+        from qai_hub import api_utils
+    except ImportError:
+        raise missing_extra("AI Hub", "its SDK (or aihub_python, naming a Python that has it)", "aihub") from None
+    try:
+        config = api_utils.load_default_api_config()
+        if not config.api_token.strip():
+            raise KeyError("api_token")
+    except Exception:
+        path = api_utils.get_config_path()
+        raise PrebuiltError(f"{path} is missing or holds no token; run qai-hub configure --api_token TOKEN") from None
+    config.verbose = False
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield Hub(qai_hub, qai_hub.Client(config), timeout, again)
+    except Exception as error:
+        text = " ".join(str(error).replace("|", " ").replace("--", "").split()).replace(config.api_token, "***")
+        if not isinstance(error, PrebuiltError):
+            cause = "the rate limit was reached" if _is_rate_limit(error) else type(error).__name__
+            text = f"{cause}: {text[:600]}\nJobs that were submitted are kept; mend that, and run this again"
+        raise PrebuiltError(text) from None
+
+
+def _is_rate_limit(error: BaseException | None) -> bool:
+    found = type(error).__name__ == "RateLimitedError" or "too many 429" in str(error)
+    return found or (error is not None and _is_rate_limit(error.__context__))
+
+
+class Hub:
+    def __init__(self, sdk: Any, client: Any, timeout: float, again: bool) -> None:
+        self.sdk, self.client, self.timeout, self.again = sdk, client, timeout, again
+        self.may_submit = True
+
+    def _entry(self, identity: object) -> str:
+        """`identity` is all that decides the thing, the ids of its inputs among that."""
+        account = self.client.config.api_url, digests.sha256(self.client.config.api_token.encode())
+        return os.path.join(SETTINGS["cache"], "aihub", digests.sha256(documents.canonical([account, identity])))
+
+    def _recall(self, identity: object) -> str | None:
+        saved = cache.read_entry(self._entry(identity))
+        return saved.decode() if saved else None
+
+    def _note(self, identity: object, found: str) -> None:
+        cache.write_entry(self._entry(identity), found.encode())
+        durable.flush(self._entry(identity))
+
+    def forget(self, identity: object) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._entry(identity))
+
+    def _known(self, identity: object, get: Callable[[str], Any]) -> Any:
+        """None also if it has since been deleted there."""
+        try:
+            return get(known) if (known := self._recall(identity)) else None
+        except self.sdk.UserError as error:
+            if "could not be found" not in str(error):
+                raise
+            return None
+
+    def _require_leave(self, what: str) -> None:
+        if not self.may_submit:
+            raise PrebuiltError(f"no {what} is known for these inputs; start from an earlier step, or give --model-id")
+
+    def model(self, digest: str, path: Callable[[], str]) -> Any:
+        if not (model := self._known(["model", digest], self.client.get_model)):
+            self._require_leave("upload")
+            progress.phase("uploading the model")
+            model = self.client.upload_model(path())
+            self._note(["model", digest], model.model_id)
+        return model
+
+    def dataset(self, identity: object, entries: Callable[[], Any]) -> Any:
+        dataset = self._known(["dataset", identity], self.client.get_dataset)
+        if not dataset or dataset.is_expired():
+            progress.phase("uploading samples")
+            dataset = self.client.upload_dataset(entries())
+            self._note(["dataset", identity], dataset.dataset_id)
+        return dataset
+
+    def job(self, step: str, identity: object, submit: Callable[[], Any]) -> Any:
+        """A job that has succeeded: the one submitted before for the same inputs, or a new one."""
+        job = self._known([step, identity], self.client.get_job)
+        if job and not (self.again and job.get_status().finished):
+            progress.notice(f"picked up the {step} job {job.url}")
+        else:
+            self._require_leave(f"{step} job")
+            with self._noting([step, identity]):
+                job = submit()
+            progress.notice(f"submitted the {step} job {job.url}")
+        progress.phase(f"waiting for the {step} job")
+        deadline, pause = time.monotonic() + self.timeout, 0.5
+        while not (status := job.get_status()).finished:
+            if time.monotonic() > deadline:
+                raise PrebuiltError(
+                    f"the {step} job is still running after {self.timeout:g} s, at {job.url} (run again to pick it up)"
+                )
+            time.sleep(pause := min(pause * 1.5, 10))
+        if not status.success:
+            self.forget([step, identity])
+            raise PrebuiltError(f"the {step} job failed: {status.message or 'no reason given'}; see {job.url}")
+        return self.client.get_job(job.job_id)
+
+    @contextlib.contextmanager
+    def _noting(self, identity: object) -> Iterator[None]:
+        """Save the id as it arrives: the SDK makes more requests, which can fail, before it returns a job."""
+        api = self.sdk.public_rest_api
+        originals = {name: getattr(api, name) for name in _CREATORS}
+
+        def noting(create: Any) -> Any:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                response = create(*args, **kwargs)
+                self._note(identity, response.id)
+                return response
+
+            return call
+
+        vars(api).update({name: noting(create) for name, create in originals.items()})
+        try:
+            yield
+        finally:
+            vars(api).update(originals)
