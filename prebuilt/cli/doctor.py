@@ -65,7 +65,7 @@ def _try_profile(profile: str, package: str) -> str:
         raise PrebuiltError(f"this machine has no {gpu} GPU")
     with child_for("doctor", profile_flags, package) as child:
         child.environment.require_clang()
-        renderer = child.task("a test kernel", "probe.probe", compute=True)["renderer"]
+        renderer = child.task("a test kernel", "probe.probe")["renderer"]
         facts = child.environment.facts
         if child.environment.stand_in:
             return f"cross-compiles with Mesa {facts['mesa']}, checked through CPU twins"

@@ -4,7 +4,6 @@ import argparse
 import os
 
 from prebuilt.cli import options
-from prebuilt.core import stage
 from prebuilt.jobs.console import Console
 from prebuilt.release import gate
 from prebuilt.release.strip import strip
@@ -17,9 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     console, base = Console(), os.path.realpath(arguments.path)
-    if not arguments.dry_run:
-        stage.sweep_tree(base)
     demands = gate.Demands(arguments.production, options.required_flags(arguments), sources=False)
-    assessments = gate.assess_for_release(arguments.path, demands, arguments.scons_arg)
+    assessments = gate.assess_for_release(arguments.path, demands, arguments.scons_arg, settle=not arguments.dry_run)
     strip(assessments, base, arguments.dry_run, console.say, console.warn)
     return 0

@@ -11,6 +11,7 @@ from prebuilt.core.errors import UsageError
 Json = dict[str, Any]
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
+MAX_NUMBER = 1e30
 RESTORE = "mend it, or restore it from git"
 _HEX = frozenset("0123456789abcdef")
 
@@ -67,11 +68,13 @@ def parse(data: bytes, place: object) -> Json:
             raise UsageError(f"{place}{_lines_of(key, text)}: the key {key!r} appears twice; keep one")
         return found
 
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
+    def finite(number: str) -> float:
+        if (value := float(number)) - value != 0:
+            raise ValueError(f"{number:.40} is not a finite number")
+        return value
 
     try:
-        document = json.loads(text, object_pairs_hook=unique, parse_constant=refuse)
+        document = json.loads(text, object_pairs_hook=unique, parse_float=finite, parse_constant=finite)
         _normalise(document, MAX_DEPTH)
     except json.JSONDecodeError as error:
         raise UsageError(f"{place}, {_syntax_fault(text, error)}") from None
@@ -135,7 +138,7 @@ class Number:
 
 
 def is_file_name(name: object) -> bool:
-    return isinstance(name, str) and name not in ("", ".", "..") and not set(name) & set("/\\\0\n")
+    return isinstance(name, str) and name not in ("", ".", "..") and len(name) < 256 and not set(name) & set("/\\\0\n")
 
 
 def _is_text(value: object) -> bool:
@@ -153,7 +156,7 @@ def _encodes(text: str) -> bool:
 _LEAVES: dict[object, tuple[str, Any]] = {
     Digest: ("a SHA-256 in hex", is_digest),
     FileName: ("a file name without a folder", lambda value: is_file_name(value) and _is_text(value)),
-    Number: ("a number", lambda value: type(value) in (int, float)),
+    Number: ("a number within 1e30", lambda value: type(value) in (int, float) and abs(value) <= MAX_NUMBER),
     str: ("a string", _is_text),
     int: ("an integer", lambda value: type(value) is int),
     bool: ("true or false", lambda value: type(value) is bool),

@@ -58,7 +58,7 @@ def judge(receipt: Json) -> Outcome:
     runs = [run for run in (candidate, baseline) if run]
     if not count or any(len(run[part]) != count for run in runs for part in ("milliseconds", "error")):
         return Outcome(FAIL, [], ["it lacks figures for some samples"])
-    if any(time <= 0 for run in runs for time in run["milliseconds"]):
+    if any(time < 1e-9 for run in runs for time in run["milliseconds"]):
         return Outcome(FAIL, [], ["it holds a step time that is not positive"])
     if faults := agreement.faults(receipt["slices"], count, receipt["thresholds"], receipt["precision"]):
         return Outcome(MORE if count < agreement.MIN_SAMPLES else FAIL, [], faults)

@@ -200,12 +200,6 @@ def sweep(folder: files.StrPath) -> None:
                 stage._release(descriptor)
 
 
-def sweep_tree(path: str) -> None:
-    for folder, names in check_file.walk(path) if os.path.isdir(path) else ():
-        if any(name.startswith(STAGE_PREFIX) for name in names):
-            sweep(folder)
-
-
 def put_copy(source: Path, destination: Path, say: Callable[[str], None]) -> None:
     """Write one unrecorded file whole, keeping a copy of any other that was there."""
     if (digest := _digest(destination)) and digest != _digest(source):

@@ -1,12 +1,13 @@
 """Every record under some paths, assessed from the records alone."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from prebuilt.core import check_file, files, recipe, verdict
 from prebuilt.core.digests import Digests
 from prebuilt.core.errors import PrebuiltError, UsageError, explain
+from prebuilt.core.protocol import STAGE_PREFIX
 from prebuilt.inputs.assess import Assessment, assess_record, without_dropped_steps
 from prebuilt.inputs.declaration import Declaration, from_record
 from prebuilt.inputs.snapshot import Snapshot
@@ -19,21 +20,18 @@ class Tree(NamedTuple):
     unreadable: list[str]
 
 
-def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = None) -> Tree:
-    """Also settles what a dead build left, where the tree can be written."""
-    found = {os.path.realpath(file): file for path in paths for file in check_file.find(path)}
-    snapshot, unreadable = Snapshot(digests), []
+def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = None, settle: bool = True) -> Tree:
+    """With `settle`, first finishes or undoes what a dead build left, where the tree can be written."""
+    snapshot = Snapshot(digests)
+    unreadable: list[str] = []
+    found = {os.path.realpath(file): file for path in paths for file in _check_files(path, settle, unreadable)}
     declared: list[tuple[Declaration, check_file.Record]] = []
-    for real, file in found.items():
+    for real, file in sorted(found.items()):
         folder = os.path.dirname(real)
         try:
-            if Snapshot(digests).has_stage(folder):
-                from prebuilt.core import stage
-
-                stage.sweep(folder)
             checks = check_file.CheckFile(file)
-        except (PrebuiltError, OSError) as error:
-            unreadable.append(explain(error))
+        except PrebuiltError as error:
+            unreadable.append(str(error))
             continue
         for name in checks.names():
             try:
@@ -48,6 +46,23 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
     _hash_large_files(declared, digests)
     assessments = [_with_plugin_versions(assess_record(d, record, snapshot)) for d, record in declared]
     return Tree(without_dropped_steps(assessments), unreadable)
+
+
+def _check_files(path: str, settle: bool, unreadable: list[str]) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield from check_file.find(path)
+        return
+    for folder, names in check_file.walk(path):
+        if settle and any(name.startswith(STAGE_PREFIX) for name in names):
+            from prebuilt.core import stage
+
+            try:
+                stage.sweep(folder)
+            except (PrebuiltError, OSError) as error:
+                unreadable.append(explain(error))
+            names = os.listdir(folder)
+        if check_file.NAME in names:
+            yield os.path.normpath(os.path.join(folder, check_file.NAME))
 
 
 def _with_plugin_versions(assessment: Assessment) -> Assessment:

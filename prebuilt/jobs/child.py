@@ -136,7 +136,7 @@ class Child:
 
     def _probe(self, with_flags: flags.Flags) -> str | None:
         try:
-            self.task("starting tinygrad", "probe.probe", with_flags, compute=True)
+            self.task("starting tinygrad", "probe.probe", with_flags)
         except ChildFailed as failure:
             return failure.cause
         return None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prebuilt.core.documents import Json
+from prebuilt.core.documents import MAX_NUMBER, Json
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.qualify.rows import Arrays
 
@@ -17,7 +17,7 @@ def _rms(values: NDArray[Any]) -> float:
 
 
 def _rounded(value: Any, digits: int = 4) -> float | None:
-    return float(f"{value:.{digits}g}") if np.isfinite(value) else None
+    return float(f"{min(value, MAX_NUMBER):.{digits}g}") if np.isfinite(value) else None
 
 
 class Figures:

@@ -41,8 +41,9 @@ def opened(path: str) -> Iterator[tuple[Path, list[str] | None]]:
         return
     # Not in /tmp, which on a device is small and is memory.
     try:
-        parent = cache.writable_folder()
-    except PrebuiltError:
+        parent = os.path.join(cache.writable_folder(), "received")  # evicted, should this process be killed
+        os.makedirs(parent, exist_ok=True)
+    except (PrebuiltError, OSError):
         parent = None
     with tempfile.TemporaryDirectory(prefix="release-", dir=parent) as folder:
         yield Path(folder), archive.extract(path, Path(folder))

@@ -20,9 +20,11 @@ class Demands(NamedTuple):
     sources: bool = True  # whether every input must be there
 
 
-def assess_for_release(path: str, demands: Demands, scons_arguments: Sequence[str]) -> list[Assessment]:
+def assess_for_release(
+    path: str, demands: Demands, scons_arguments: Sequence[str], settle: bool = True
+) -> list[Assessment]:
     """Every record under a path, reading every byte, or an error that lists all the faults."""
-    tree = assess_tree([path], Digests())
+    tree = assess_tree([path], Digests(), settle=settle)
     found = [*tree.unreadable, *faults(tree.assessments, demands)]
     if not tree.assessments and not found:
         found.append(f"there is no record under {path}")

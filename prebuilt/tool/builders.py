@@ -48,7 +48,7 @@ def command(env: Any, target: Any, source: Any, action: Any, **given: Any) -> An
     # By name: a file's node in a VariantDir would be filled with a copy that nothing keeps fresh.
     paths = [getattr(each, "abspath", None) or env.subst(str(each)) for each in env.Flatten(target)]
     targets = [os.path.split(re.sub("^#/?", "#/", path)) for path in paths]
-    folders = {env.Dir(folder or os.curdir) for folder, _ in targets}
+    folders = {env.fs.Dir(folder or os.curdir) for folder, _ in targets}
     outputs = [file.removesuffix(files.MANIFEST) for _, file in targets]
     if len(folders) != 1:
         raise UsageError("PrebuiltCommand needs its targets, one or more, in one folder: the record goes there")

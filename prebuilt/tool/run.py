@@ -6,8 +6,11 @@ import atexit
 import contextlib
 import os
 import signal
+import types
 from typing import TYPE_CHECKING, Any
 
+import SCons.dblite
+import SCons.SConsign
 import SCons.Script
 from SCons.Action import Action
 from SCons.Errors import BuildError
@@ -59,6 +62,7 @@ class Run:
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
         self.console = _SConsConsole()
+        _allow_read_only(self.root)
         atexit.register(self.digests.save)
         env.Alias(ALL)
         env.AlwaysBuild(env.Alias(VERIFY, [], Action(self._verify, None)))
@@ -112,6 +116,18 @@ class Run:
 
 def failure(message: str) -> Any:
     return BuildError(errstr="\n".join(f"prebuilt: {line}" for line in message.splitlines()), status=1, exitstatus=1)
+
+
+def _allow_read_only(root: str) -> None:
+    """SCons fails where it cannot write its signature file. We need none, so there it is kept in memory."""
+
+    def in_memory(name: str, *_: str) -> dict[str, bytes]:
+        with contextlib.suppress(OSError):
+            return dict(SCons.dblite.open(name, "r").items())
+        return {}
+
+    if not os.access(root, os.W_OK) and SCons.SConsign.DB_Name is None:
+        SCons.SConsign.File(SCons.SConsign.current_sconsign_filename(), types.SimpleNamespace(open=in_memory))
 
 
 def _add_options() -> None:

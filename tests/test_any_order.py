@@ -1,0 +1,115 @@
+"""Whatever happens to a tree, in whatever order, prebuilt-verify passes exactly when its pickle is of its inputs."""
+
+import os
+import pickle
+
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from test_faults import SABOTAGE
+
+INPUTS = {"models/m.onnx": "%d", "helper.py": "VALUE = %d\n", "tinygrad_repo/tinygrad/__init__.py": "VERSION = %d\n"}
+COMPILER = """
+import pickle, sys
+import helper, tinygrad
+pickle.dump([int(open(sys.argv[2]).read()), helper.VALUE, tinygrad.VERSION], open(sys.argv[1], "wb"))
+"""
+
+
+def test_any_order(new_tree):
+    class Tree(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.tree, self.present, self.history = new_tree(), dict.fromkeys(INPUTS, 0), []
+            for name, text in INPUTS.items():
+                self.tree.write(name, text % 0)
+            self.tree.write("compile.py", COMPILER)
+            command = "'python3 $SOURCE $TARGET ${SOURCES[1]}'"
+            self.tree.declare(
+                SABOTAGE, f"env.PrebuiltCommand('models/m.pkl', ['compile.py', 'models/m.onnx'], {command})"
+            )
+            self.tree.scons()
+
+        def status(self, *command, **variables):
+            with self.tree.start(self.tree.python, "-m", *command, **variables) as process:
+                assert "Traceback" not in process.communicate()[0]
+            return process.returncode
+
+        def is_true(self):
+            """Read from the pickle itself, not from any record."""
+            try:
+                made = pickle.loads((self.tree / "models/m.pkl").read_bytes())
+            except (OSError, pickle.UnpicklingError):
+                return False
+            return all(now in (None, then) for now, then in zip(self.present.values(), made, strict=True))
+
+        def set(self, name, version):
+            path = self.tree / name
+            before = path.stat() if path.exists() else None
+            self.tree.write(name, INPUTS[name] % version)
+            self.present[name] = version
+            if before:
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+        @rule(name=st.sampled_from(list(INPUTS)), version=st.integers(0, 2))
+        def edit(self, name, version):
+            self.history.append((name, self.present[name] or 0))
+            self.set(name, version)
+
+        @precondition(lambda self: self.history)
+        @rule()
+        def revert(self):
+            self.set(*self.history.pop())
+
+        @rule()
+        def touch(self):
+            for path in self.tree.root.rglob("*"):
+                os.utime(path)
+
+        @rule(delete=st.booleans())
+        def corrupt(self, delete):
+            path = self.tree.write("models/m.pkl", b"rot")
+            if delete:
+                path.unlink()
+
+        @rule()
+        def strip(self):
+            assert (self.status("prebuilt", "strip") == 0) == self.is_true()
+            if self.is_true():
+                self.present["models/m.onnx"] = None
+                assert not (self.tree / "models/m.onnx").exists()
+
+        @rule()
+        def clone(self):
+            self.tree.write("changed", os.urandom(8))
+            self.tree.commit()
+            self.tree = self.tree.clone()
+
+        @rule()
+        def clean(self):
+            self.tree.scons("-c")
+
+        @rule(at=st.integers(1, 30))
+        def crash(self, at):
+            self.status("SCons", FAULT=f"kill:{at}")
+            self.status("prebuilt", "verify")
+
+        @rule()
+        def build(self):
+            possible = self.is_true() or None not in self.present.values()
+            assert (self.status("SCons") == 0) == possible == self.is_true()
+
+        @invariant()
+        def the_check_tells_the_truth(self):
+            assert (self.status("SCons", "prebuilt-verify") == 0) == self.is_true()
+
+    quick = settings(
+        max_examples=int(os.environ.get("ORDERS", 6)),
+        stateful_step_count=14,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Tree, settings=quick)

@@ -1,0 +1,165 @@
+"""No failure, at any moment, loses a good pickle or lets a mixed pair pass."""
+
+import itertools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from workspace import WARP
+
+from prebuilt.cli.main import main
+from prebuilt.core import check_file, digests, stage
+
+SABOTEUR = Path(__file__).with_name("saboteur.py")
+SABOTAGE = f"import runpy\nrunpy.run_path({str(SABOTEUR)!r})"
+PAIR = "env.PrebuiltCommand(['models/a.bin', 'models/b.bin'], 'data.txt', 'tee %s < $SOURCE', %s)"
+RULES = {
+    "staged": PAIR % ("$TARGETS", "chunk=chunk"),
+    "in place": PAIR % ("models/a.bin models/b.bin", "in_place=True"),
+}
+
+
+def restore(tree, state):
+    for entry in tree.root.iterdir():
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    for name, content in state.items():
+        tree.write(name, content)
+
+
+def verifies(tree, monkeypatch, *arguments):
+    """In this process, for speed."""
+    monkeypatch.setenv("PREBUILT_CACHE", tree.variables["PREBUILT_CACHE"])
+    return main(["verify", str(tree.root), *arguments]) == 0
+
+
+@pytest.mark.parametrize("how", ["kill", "full"])
+@pytest.mark.parametrize("rule", RULES)
+def test_a_fault_at_every_file_operation_of_a_build(tree, monkeypatch, rule, how):
+    """The staged build also changes the outputs' form, so that there are files to remove."""
+    tree.write("data.txt", "old")
+    tree.declare(SABOTAGE, "chunk = 'new' in open('data.txt').read()", "env['PREBUILT_TINYGRAD'] = False", RULES[rule])
+    tree.scons()
+    tree.write("data.txt", "new")
+    old = tree.state()
+    tree.scons()
+    new, outcomes = tree.state(), set()
+    for number in itertools.count(1):
+        restore(tree, old)
+        shutil.rmtree(tree.home / "cache/store", ignore_errors=True)
+        with tree.start_scons(FAULT=f"{how}:{number}") as scons:
+            output = scons.communicate()[0]
+        if "STRUCK" not in output:
+            break
+        assert "Traceback" not in output, output
+        as_left = {name: content for name, content in tree.state().items() if ".prebuilt-stage" not in name}
+        if number % 4:
+            verifies(tree, monkeypatch)
+        else:
+            with tree.start_scons("--prebuilt=frozen") as scons:
+                scons.communicate()
+        settled = tree.state()
+        assert settled in (old, new), f"{number}: {output}"
+        outcomes.add((as_left in (old, new), settled == new))
+        restore(tree, as_left)  # as if the stage had been lost too
+        assert verifies(tree, monkeypatch) == (as_left == new), f"{number}: {output}"
+    assert {(True, False), (True, True)} <= outcomes and (how == "full" or (False, True) in outcomes)
+
+
+@pytest.mark.parametrize("how", ["kill", "full"])
+def test_a_fault_at_every_file_operation_of_an_unpack(scripted, new_tree, monkeypatch, how):
+    car, states = new_tree(), []
+    for version, options in (("old", []), ("new", ["--chunk-over=0.00005"])):
+        scripted.write("data.txt", version)
+        scripted.scons()
+        scripted.prebuilt("package", f"--out={car.home}/{version}.tar.gz", *options)
+        car.prebuilt("unpack", car.home / f"{version}.tar.gz", ".")
+        states.append(car.state())
+    for number in itertools.count(1):
+        restore(car, states[0])
+        with car.start(
+            car.python, SABOTEUR, "unpack", car.home / "new.tar.gz", ".", FAULT=f"{how}:{number}"
+        ) as process:
+            output = process.communicate()[0]
+        assert "Traceback" not in output and verifies(car, monkeypatch) and car.state() in states, output
+        if "STRUCK" not in output:
+            break
+    assert number > 20 and car.state() == states[1]
+
+
+def test_files_are_flushed_before_the_journal_and_folders_before_the_record(tmp_path, monkeypatch):
+    events, replace = [], os.replace
+    monkeypatch.setattr(stage.durable, "flush", lambda path: events.append(f"flush {Path(path).name}"))
+    monkeypatch.setattr(os, "replace", lambda old, new: events.append(f"rename {Path(new).name}") or replace(old, new))
+    with stage.held(tmp_path / "models", "m", pause=pytest.fail) as staged:
+        (staged.out / "m.pkl").write_bytes(b"x")
+        record = check_file.new_record("m", {"outputs": ["m.pkl"]}, {"m.pkl": digests.sha256(b"x")}, {}, {"root": "."})
+        staged.install(record, print)
+    assert events == [
+        *("flush m.pkl", "flush out", "flush next.json"),
+        *("flush .journal.json.partial", "rename journal.json", "flush .prebuilt-stage-m", "flush models"),
+        *("rename m.pkl", "flush models", "rename prebuilt_check.json", "flush models"),
+    ]
+
+
+def test_an_interrupted_install_does_not_overwrite_a_later_checkout(scripted):
+    scripted.declare(SABOTAGE, WARP % "")
+    scripted.scons()
+    scripted.commit()
+    committed = scripted.state()
+    scripted.write("data.txt", "two")
+    for number in itertools.count(1):
+        scripted.scons("--prebuilt=force", FAULT=f"kill:{number}", status=-9)
+        if (scripted / "models/warp.pkl").read_bytes() != committed["models/warp.pkl"]:
+            break
+    scripted.git("checkout", ".")
+    scripted.prebuilt("verify")
+    assert scripted.state() == committed
+
+
+@pytest.mark.parametrize(("names", "runs"), [(range(16), 16), ([0, 0], 1)], ids=["16 models", "one model"])
+def test_builds_at_once_lose_no_record_and_compile_nothing_twice(scripted, names, runs):
+    scripted.write("helper.py", "import time\ntime.sleep(1)\nVALUE = 1\n")
+    rule = "env.PrebuiltCommand(f'models/m{ARGUMENTS[\"n\"]}.pkl', 'compile.py', 'python3 $SOURCE $TARGET')"
+    scripted.declare("import os\nSConsignFile(f'.sconsign{os.getpid()}')", rule)
+    for scons in [scripted.start_scons(f"n={name}") for name in names]:
+        output = scons.communicate()[0]
+        assert scons.returncode == 0, output
+    assert (len(scripted.checks()), scripted.runs(), len(scripted.listing())) == (runs, runs, runs + 1)
+    scripted.prebuilt("verify")
+
+
+@pytest.mark.parametrize("is_clone", [True, False])
+def test_a_read_only_tree_with_no_home_reuses_and_verifies(scripted, is_clone):
+    scripted.scons()
+    if is_clone:
+        (scripted / ".sconsign.dblite").unlink()
+    scripted.variables = {"PATH": os.environ["PATH"], "PREBUILT_CACHE": str(scripted / "no/cache")}
+    # Root writes anywhere, unless it gives that power up.
+    unprivileged = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] * (os.getuid() == 0)
+    subprocess.run(["chmod", "-R", "a-w", scripted.root], check=True)
+    try:
+        scripted.run(*unprivileged, "touch", "proof", status=1)
+        assert ("reused" if is_clone else "up to date") in scripted.run(*unprivileged, scripted.python, "-m", "SCons")
+        assert "OK" in scripted.run(*unprivileged, scripted.python, "-m", "prebuilt", "verify")
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", scripted.root], check=True)
+
+
+def test_awkward_paths_from_build_to_release(new_tree):
+    name = 'l\'été "2" $HOME'
+    tree = new_tree(name=name).scripted()
+    tree.write(f"{name}.txt", "awkward")
+    in_scons = name.replace("$", "$$")
+    tree.declare(
+        f"env.PrebuiltCommand({f'{in_scons}/{in_scons}.pkl'!r}, ['compile.py', {f'{in_scons}.txt'!r}],",
+        "                    'python3 ${SOURCE.abspath} $TARGET ${SOURCES[1]}')",
+    )
+    tree.scons()
+    assert b"awkward" in (tree / name / f"{name}.pkl").read_bytes()
+    tree.commit()
+    assert tree.clone().compiled("--prebuilt=frozen") == []
+    tree.prebuilt("package", f"--out=../{name}.tar.gz")
+    tree.prebuilt("unpack", f"../{name}.tar.gz", f"../car {name}")
+    assert f"{name}: OK" in tree.prebuilt("verify", f"../car {name}")

@@ -1,0 +1,250 @@
+"""Properties of keys, flags and chunks, and fuzzing of each parser. FUZZ=20000 runs them for longer."""
+
+import contextlib
+import copy
+import gzip
+import io
+import json
+import os
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+
+import models
+import onnx as real_onnx
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from test_formats import FORMATS
+from test_storage_forms import OUT_OF_BAND
+
+from prebuilt.cli.main import main
+from prebuilt.core import checksums, documents, files, flags, pickles, receipts, recipe
+from prebuilt.core.errors import PrebuiltError
+from prebuilt.inputs import onnx
+from prebuilt.qualify.samples import SampleSet
+from prebuilt.release import archive
+
+fuzz = settings(
+    max_examples=int(os.environ.get("FUZZ", 100)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+NAMES = st.from_regex("[A-Z][A-Z_0-9]{0,5}X", fullmatch=True)
+FLAGS = st.dictionaries(NAMES, st.from_regex("[a-zA-Z0-9:,.=]{0,6}", fullmatch=True), max_size=5)
+DIGESTS = st.dictionaries(st.sampled_from("abcde"), st.sampled_from(["0" * 64, "1" * 64]))
+RECIPES = st.fixed_dictionaries(
+    {"outputs": st.lists(st.sampled_from("ab"), max_size=2)},
+    optional={
+        "flags": FLAGS,
+        "command": st.sampled_from(["", "a", "é"]),
+        "inputs": st.dictionaries(st.sampled_from(["onnx", "script"]), DIGESTS),
+        "tinygrad": st.fixed_dictionaries({"files": DIGESTS}, optional={"path": st.just("t")}),
+    },
+)
+ODD_TEXT = st.sampled_from(
+    ["", "/", ".", "..", "../..", "a/b", "\0", "\ud800", "x" * 5000, "0" * 64, "m.onnx", "a.py", "'"]
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 2, 10**400, 1e308, 0.5]) | ODD_TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(ODD_TEXT, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@st.composite
+def damaged(draw, data):
+    data = bytearray(data)
+    for _ in range(draw(st.integers(1, 3))):
+        at = draw(st.integers(0, len(data)))
+        data[at : at + draw(st.sampled_from([0, 1, 1, 1, 4, 10**9]))] = draw(st.binary(max_size=4))
+    return bytes(data)
+
+
+@st.composite
+def altered(draw, document):
+    """One part, chosen level by level, is replaced, removed or renamed."""
+    parent = document = copy.deepcopy(document)
+    while True:
+        key = draw(st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent))))
+        if not (parent[key] and isinstance(parent[key], dict | list) and draw(st.integers(0, 7))):
+            break
+        parent = parent[key]
+    change = draw(st.sampled_from(["replace", "replace", "remove", "rename"]))
+    if change == "replace":
+        parent[key] = draw(JSON)
+    elif (value := parent.pop(key)) and change == "rename" and isinstance(parent, dict):
+        parent[draw(ODD_TEXT)] = value
+    return document
+
+
+def saved(name):
+    return json.loads((FORMATS / "1" / name).read_text())
+
+
+@fuzz
+@given(RECIPES, RECIPES)
+def test_keys_differ_exactly_when_there_is_a_reason(one, other):
+    assert bool(recipe.differences(one, other)) == (recipe.key(one) != recipe.key(other))
+    reordered = json.loads(json.dumps(one), object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    assert recipe.key(documents.parse(documents.render(reordered), "")) == recipe.key(one)
+
+
+@fuzz
+@given(FLAGS, st.randoms(), st.sampled_from([" ", "   ", "\t", "\n"]))
+def test_the_order_and_spacing_of_flags_do_not_matter(chosen, random, gap):
+    words = flags.spell(chosen).split()
+    random.shuffle(words)
+    assert flags.parse(gap + gap.join(words)) == flags.parse(chosen) == chosen
+
+
+@fuzz
+@given(st.binary(max_size=300), st.integers(1, 120), st.integers(0, 300))
+def test_chunks_join_to_the_same_bytes_from_any_place(data, size, start):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "f")).write_bytes(data)
+        files.split(path, size)
+        assert len(files.parts(path)) == max(1, -(-len(data) // size)) == len(files.forms(path)) - 1
+        with files.open_joined(path) as file:
+            file.seek(start)
+            assert file.read() == data[start:]
+
+
+SHAPES = st.lists(st.integers(1, 2**40) | st.just("n") | st.none(), max_size=4)
+VALUES = st.dictionaries(
+    st.text(min_size=1), st.tuples(st.sampled_from([1, 2, 6, 7, 9, 10]), SHAPES), min_size=1, max_size=3
+)
+
+
+@fuzz
+@given(VALUES, VALUES, st.dictionaries(st.sampled_from(["a", "b"]), st.text()))
+def test_the_onnx_reader_agrees_with_the_onnx_package(tmp_path, inputs, outputs, properties):
+    real_onnx.save(models.graph([], inputs, outputs, **properties), tmp_path / "m.onnx")
+    model = onnx.read(tmp_path / "m.onnx")
+    for read, described in ((model.inputs, inputs), (model.outputs, outputs)):
+        assert list(read.items()) == [
+            (
+                name,
+                (
+                    real_onnx.helper.tensor_dtype_to_np_dtype(kind).name,
+                    tuple(n if type(n) is int else 0 for n in shape),
+                ),
+            )
+            for name, (kind, shape) in described.items()
+        ]
+    assert model.properties == properties
+
+
+def test_external_data_is_found_in_subgraphs_and_deep_nesting_refused(tmp_path):
+    body = models.small().graph
+    real_onnx.external_data_helper.set_external_data(body.initializer[3], "./inner.data")
+    model = models.graph([("If", "x", "y", {"then_branch": body})], {"x": (9, [])}, {"y": (1, [1])})
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    assert onnx.read(tmp_path / "m.onnx").external == ["inner.data"]
+    data = b""
+    for _ in range(40):
+        for field in (6, 5, 1):
+            data = bytes([field << 3 | 2]) + varint(len(data)) + data
+    (tmp_path / "m.onnx").write_bytes(bytes([7 << 3 | 2]) + varint(len(data)) + data)
+    with pytest.raises(PrebuiltError, match="nest deeper"):
+        onnx.read(tmp_path / "m.onnx")
+
+
+def varint(number):
+    return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
+
+
+def refusing():
+    """Anything but our own error is a traceback for the user."""
+    return contextlib.suppress(PrebuiltError)
+
+
+SMALL_ONNX = models.graph(
+    [("Neg", "x", "y")], {"x": (1, ["n", 3])}, {"y": (1, [3])}, {"w": [1]}, a="b"
+).SerializeToString()
+
+
+@fuzz
+@given(damaged(SMALL_ONNX))
+def test_fuzz_onnx(tmp_path, data):
+    (tmp_path / "m.onnx").write_bytes(data)
+    with refusing():
+        assert onnx.read(tmp_path / "m.onnx").outputs
+
+
+@fuzz
+@given(st.one_of(damaged(OUT_OF_BAND), *(damaged(pickle.dumps({"QCOM": [slice(1), 2.0]}, n)) for n in (0, 4))))
+def test_fuzz_pickles(data):
+    with refusing():
+        assert pickles.survey(io.BytesIO(data)).target in ("", *flags.DEVICES, flags.IR3)
+
+
+@fuzz
+@given(damaged(b'{"a": {"b": [1, 2.5e3, "\\u00e9"]}}'), damaged(checksums.render({"a": "0" * 64})), st.text())
+def test_fuzz_text(document, listing, text):
+    with refusing():
+        assert documents.canonical(documents.parse(document, "place"))
+    with refusing():
+        assert all(map(documents.is_digest, checksums.parse(listing, "place").values()))
+    with refusing():
+        assert flags.target(flags.parse(f"DEV={text}")) is not None
+
+
+@fuzz
+@given(damaged(gzip.decompress((FORMATS / "1/release.tar.gz").read_bytes())[:2048]), st.booleans())
+def test_fuzz_archives(data, inside):
+    with tempfile.TemporaryDirectory() as folder, refusing():
+        Path(folder, "a.tar.gz").write_bytes(gzip.compress(data) if inside else gzip.compress(bytes(99))[:10] + data)
+        assert all(map(archive.is_safe_name, archive.extract(Path(folder, "a.tar.gz"), Path(folder, "out"))))
+
+
+@pytest.fixture
+def stored(tree, monkeypatch):
+    monkeypatch.setenv("PREBUILT_CACHE", tree.variables["PREBUILT_CACHE"])
+    return shutil.copytree(FORMATS / "1", tree / "a/b/c/d")
+
+
+@fuzz
+@given(st.sampled_from(["model", "tree/models"]), st.data())
+def test_fuzz_check_files(stored, capsys, folder, data):
+    original = saved(f"{folder}/prebuilt_check.json")
+    document = data.draw(altered(original))
+    (stored / folder / "prebuilt_check.json").write_text(json.dumps(document))
+    status = main(["verify", "--json", str(stored / folder)])
+    capsys.readouterr()
+    if status == 0:
+        ((before,), (after,)) = original.values(), document.values()
+        assert after["outputs"] == before["outputs"]
+        assert after.get("prebuilt", before["prebuilt"])["recipe"] == before["prebuilt"]["recipe"]
+
+
+@fuzz
+@given(st.sampled_from(["agreement", "pilot"]), st.data())
+def test_fuzz_receipts(tmp_path, kind, data):
+    (tmp_path / "r.json").write_text(json.dumps(data.draw(altered(saved(f"model/m_{kind}.json")))))
+    with refusing():
+        assert isinstance(receipts.summarise(str(tmp_path / "r.json"))["faults"], list)
+
+
+@fuzz
+@given(st.data())
+def test_fuzz_sample_manifests(stored, data):
+    (stored / "samples/samples.json").write_text(json.dumps(data.draw(altered(saved("samples/samples.json")))))
+    with refusing():
+        assert len(list(SampleSet(stored / "samples"))) == 8
+
+
+@pytest.mark.parametrize("number", ["1" + "0" * 400, "1e999", "NaN"], ids=["huge", "infinite", "NaN"])
+def test_a_number_that_no_float_holds_is_refused(tmp_path, number):
+    text = (FORMATS / "1/model/m_pilot.json").read_text()
+    (tmp_path / "r.json").write_text(text.replace('"error": 0.002', f'"error": {number}'))
+    with pytest.raises(PrebuiltError, match=r"r\.json: .*number"):
+        receipts.summarise(str(tmp_path / "r.json"))
+
+
+def test_a_name_too_long_for_a_file_is_refused():
+    with pytest.raises(PrebuiltError, match="must be a file name"):
+        documents.check_shape("x" * 256, documents.FileName, "place")
