@@ -12,6 +12,9 @@ import models
 import pytest
 from workspace import PROJECT
 
+# A buffer with data on the Adreno, as every supported tinygrad pickles one.
+QCOM_BUFFER = b"\x80\x05ctinygrad.device\nBuffer\n(\x8c\x04QCOMK\x04ctinygrad.dtype\ndtypes.uint8\nNN"
+QCOM_BUFFER += b"\x96\x04\0\0\0\0\0\0\0dataK\x01tR."
 UV = Path(sys.executable).with_name("uv")
 
 
@@ -74,6 +77,8 @@ def test_each_supported_version(tree, tinygrad, scons, numpy):
     assert "up to date" in tree.scons()
     models.assert_agrees(tree, "models/m", models.small_inputs())
     tree.prebuilt("verify", "--load")
+    tree.write("qcom.pkl", QCOM_BUFFER)
+    assert "real:True device:QCOM size:4" in tree.prebuilt("inspect", "qcom.pkl")
 
     tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3', out_dir='models/qcom-ir3')")
     if tinygrad < "0.13":

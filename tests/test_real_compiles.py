@@ -3,6 +3,7 @@
 import json
 import pickle
 import platform
+import re
 import shutil
 
 import make_dmonitoring_model
@@ -165,3 +166,12 @@ def test_doctor_says_what_can_be_built(tree):
     rows = {line[:18].strip(): line[18:] for line in tree.prebuilt("doctor").splitlines()}
     assert rows["profile cpu"].startswith("yes") and "clang" in rows["profile cpu"]
     assert rows["profile qcom"] == "no: this machine has no QCOM GPU"
+
+
+def test_the_llvm_profile_builds_or_says_what_to_install_and_doctor_knows_which(built):
+    built.declare("env.PrebuiltModel('models/m.onnx', profile='llvm')")
+    verdict = built.prebuilt("doctor").partition("profile llvm")[2].split()[0]
+    if verdict == "yes:":
+        assert built.compiled() == ["m"]
+    else:
+        assert re.search("needs LLVM 15 or later|rejects the flag DEV=CPU:LLVM", built.refused())

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from prebuilt.core.errors import PrebuiltError
+from prebuilt.worker import compat
 
 
 def main(request_path: str, result_path: str) -> None:
@@ -22,7 +23,8 @@ def main(request_path: str, result_path: str) -> None:
         result = {"error": str(error)}
     except Exception as error:
         traceback.print_exc()
-        result = {"crash": f"{type(error).__name__}: {error}"}
+        cause = compat.known_cause(error)
+        result = {"error": cause} if cause else {"crash": f"{type(error).__name__}: {error}"}
     Path(result_path).write_text(json.dumps(result))
     atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped
     sys.stdout.flush()

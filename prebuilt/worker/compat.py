@@ -46,6 +46,13 @@ def _source(package: str, name: str) -> str:
         return file.read()
 
 
+def known_cause(error: Exception) -> str:
+    """Plain words for an error that tinygrad reports obscurely."""
+    if "defined with type" in str(error):  # typed pointers, which LLVM 15 dropped
+        return "DEV=CPU:LLVM needs LLVM 15 or later; install it, name its library in LLVM_PATH, or use profile='cpu'"
+    return ""
+
+
 def selected_device() -> str:
     """The default device and the renderer that it has really chosen, as DEV spells them today."""
     from tinygrad import Device
