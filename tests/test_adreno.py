@@ -5,6 +5,7 @@ import pickletools
 import re
 
 import models
+import numpy as np
 import pytest
 
 from prebuilt.core import flags
@@ -112,6 +113,16 @@ def test_the_rule_gives_whole_groups_within_the_limit(size):
     group = work_groups.by_rule(size, 64)
     assert all(total % part == 0 for total, part in zip(size, group, strict=True))
     assert group[0] * group[1] * group[2] <= 64
+
+
+def test_a_kernel_whose_threads_share_memory_is_replayed(crossed):
+    """Even with NOLOCALS=1, tinygrad splits a long sum with few results among a group's threads."""
+    nodes, weights = [("Mul", "x w", "product"), ("ReduceSum", "product axis", "y")], {"axis": [1]}
+    weights["w"] = np.random.default_rng(0).normal(size=(3, 512)).astype(np.float32)
+    crossed.write("models/m.onnx", models.graph(nodes, {"x": (1, [3, 512])}, {"y": (1, [3, 1])}, weights))
+    crossed.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3', qualify='agreement')")
+    assert crossed.compiled() == ["m"]
+    assert re.search(r"\bbar\b", crossed.prebuilt("inspect", PICKLE, "--disassemble=0"))
 
 
 WARPS = """

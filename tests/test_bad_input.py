@@ -170,6 +170,13 @@ def test_a_flag_whose_error_does_not_name_it_is_still_found(built):
     assert "rejects the flag NOOPT=yes;" in built.refused()
 
 
+def test_a_refusal_of_the_flag_probe_does_not_hide_the_scripts_error(scripted):
+    refusing = "from prebuilt.core.errors import PrebuiltError\nraise PrebuiltError('the probe')"
+    scripted.write("tinygrad_repo/tinygrad/__init__.py", refusing)
+    scripted.write("helper.py", "raise ValueError('the script')")
+    assert "failed: ValueError: the script" in scripted.refused()
+
+
 def test_a_script_that_fails_for_its_own_reasons_blames_no_flag(scripted):
     scripted.write("helper.py", "raise SystemExit(3)")
     scripted.declare(WARP % ", flags='BEAM=2'")

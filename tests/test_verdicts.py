@@ -7,6 +7,8 @@ import shutil
 import pytest
 from workspace import QCOM_FLAGS, WARP, pointer
 
+from prebuilt.core import machine
+
 AS_A_DEVICE = "from prebuilt.core import machine\nmachine.DEVICE_MARKER = 'SConstruct'\n"
 
 
@@ -128,6 +130,12 @@ def test_native_code_for_another_cpu_is_rebuilt_here_and_noted_by_verify(scripte
     scripted.write_checks(checks)
     assert "OK\n  it was built on a CPU with avx4096" in scripted.prebuilt("verify")
     assert scripted.compiled() == ["warp"]
+
+
+def test_only_instruction_sets_count_as_cpu_features(monkeypatch):
+    for source in ("_linux_features", "_darwin_features"):
+        monkeypatch.setattr(machine, source, lambda: ["avx2", "smep", "sme", "ssbd", "hypervisor", "sse4_2"])
+    assert machine.cpu_features.__wrapped__() == ("avx2", "sse4_2")
 
 
 def test_a_recipe_paired_with_another_builds_outputs_is_refused(scripted):

@@ -11,7 +11,7 @@ _DRIVERS = {"QCOM": ("/dev/kgsl-3d0",), "CUDA": _NVIDIA, "NV": _NVIDIA, "AMD": (
 # Extensions that a compiler may use unasked. The kernel lists many more, which vary without mattering.
 _INSTRUCTION_SETS = (
     *("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "abm", "popcnt", "movbe", "adx", "gfni"),
-    *("asimd", "fphp", "sve", "sme", "atomics", "bf16", "i8mm", "fcma", "frint", "lrcpc", "feat_"),
+    *("asimd", "fphp", "sve", "atomics", "bf16", "i8mm", "fcma", "frint", "lrcpc", "feat_"),
 )
 
 

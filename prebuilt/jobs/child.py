@@ -139,4 +139,8 @@ class Child:
             self.task("starting tinygrad", "probe.probe", with_flags)
         except ChildFailed as failure:
             return failure.cause
+        except Interrupted:
+            raise
+        except PrebuiltError:
+            pass  # a refusal of the probe's own says nothing about the failure in hand
         return None

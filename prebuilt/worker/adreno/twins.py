@@ -34,9 +34,11 @@ _PRELUDE = r"""
 #define sin(x) math[2](x)
 #define sqrt(x) __builtin_sqrtf(x)
 #define trunc(x) __builtin_truncf(x)
-#define get_global_id(axis) item##axis
-#define get_group_id(axis) (item##axis / (int)launch[3 + axis])
-#define get_local_id(axis) (item##axis % (int)launch[3 + axis])
+#define __local
+#define get_global_id(axis) (group##axis * (int)launch[3 + axis] + item##axis)
+#define get_group_id(axis) group##axis
+#define get_local_id(axis) item##axis
+#define barrier(fence) if (++passed > phase) continue
 #define AT(x, y) ((int2){x, y})
 typedef struct { char *data; long width, height, pitch, is_half; } image;
 #define INSIDE(i, p) ((unsigned long)p.x < i.width && (unsigned long)p.y < i.height)
@@ -64,7 +66,7 @@ class Gpu:
         kernel, program = self.loaded[registers[base] | registers[base + 1] << 32]
         ranges = [registers[mesa.REG_A6XX_SP_CS_NDRANGE_0 + index] for index in range(6)]
         local = [(ranges[0] >> shift & 0x3FF) + 1 for shift in (2, 12, 22)]
-        work_size = ranges[1::2]
+        groups = [total // size for total, size in zip(ranges[1::2], local, strict=True)]
         if local[0] * local[1] * local[2] > program.max_threads:
             raise PrebuiltError(f"{kernel.name}: work group {local} is over its limit, {program.max_threads}")
         if kernel.binary not in self.twins:
@@ -73,7 +75,7 @@ class Gpu:
         self.twins[kernel.binary].fxn(
             ctypes.c_void_p(arguments + program.buf_off),
             (ctypes.c_long * len(images))(*images),
-            (ctypes.c_long * 6)(*work_size, *local),
+            (ctypes.c_long * 6)(*groups, *local),
             _math(),
         )
 
@@ -102,12 +104,18 @@ def _math() -> Any:
 
 
 def _source(kernel: compat.Kernel) -> str:
-    if any(uop.op.name in ("BARRIER", "DEFINE_VAR") for uop in kernel.uops):
-        raise PrebuiltError(
-            f"{kernel.name} shares memory between threads or has a variable size, which a cross build "
-            "cannot replay; keep NOLOCALS=1 and fixed shapes, or build on a device"
-        )
+    """A group's threads run in phases: in phase N each starts afresh, and stops at its barrier number N + 1.
+
+    That repeats some work, which is harmless unless a barrier is inside a loop.
+    """
     _, lines, parameters = _renderer()._render(compat.with_pointer_types(kernel.uops))
+    barriers = [line for line in lines if line.lstrip().startswith("barrier(")]
+    if any(line.startswith("   ") for line in barriers) or any(uop.op.name == "DEFINE_VAR" for uop in kernel.uops):
+        raise PrebuiltError(
+            f"{kernel.name} has a barrier inside a loop, or a variable size, which a cross build cannot replay; "
+            "build it on a device"
+        )
+    shared = [line for line in lines if line.lstrip().startswith(_renderer().smem_align)]
     uops = compat.parameters(kernel)
     bindings, counts = [], {"images": 0, "buffers": 0}
     for uop, (name, _) in zip(uops, parameters, strict=True):
@@ -116,9 +124,13 @@ def _source(kernel: compat.Kernel) -> str:
         kind = "const image" if table == "images" else f"{element} *"
         bindings.append(f"{kind} {name} = {table}[{counts[table]}];")
         counts[table] += 1
-    body = "\n".join(lines).replace("(int2)(", "AT(")
+    body = "\n".join(line for line in lines if line not in shared).replace("(int2)(", "AT(")
     body = re.sub(r"\bas_(\w+)\(", r"__builtin_bit_cast(\1, ", body)
-    loops = [f"for (int item{axis} = 0; item{axis} < launch[{axis}]; item{axis}++)" for axis in (2, 1, 0)]
+    loops = [
+        *(f"for (int group{axis} = 0; group{axis} < launch[{axis}]; group{axis}++)" for axis in (2, 1, 0)),
+        f"for (int phase = 0; phase <= {len(barriers)}; phase++)",
+        *(f"for (int item{axis} = 0; item{axis} < launch[{3 + axis}]; item{axis}++)" for axis in (2, 1, 0)),
+    ]
     return "\n".join(
         [
             *(f"typedef {definition} {name};" for name, definition in _SCALARS.items()),
@@ -130,8 +142,9 @@ def _source(kernel: compat.Kernel) -> str:
             _PRELUDE,
             "void twin(void **buffers, const image *images, const long *launch, float (**math)(float)) {",
             *bindings,
+            *shared,
             *loops,
-            "{",
+            "{ int passed = 0;",
             body,
             "}}",
         ]
