@@ -60,7 +60,8 @@ def sshd(folder):
     (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
     (folder / "server").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nPidFile none\n"
-        f"StrictModes no\nUsePAM no\nPasswordAuthentication no\nSetEnv HOME={folder} PREBUILT_DEVICES=QCOM\n"
+        f"StrictModes no\nUsePAM no\nPasswordAuthentication no\n"
+        f"SetEnv HOME={folder} PREBUILT_DEVICES=QCOM PATH={BIN}:/usr/bin:/bin\n"
     )
     (folder / "client").write_text(
         f"Host device\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nIdentityFile {folder}/user\n"
