@@ -119,3 +119,9 @@ def test_a_failed_verification_leaves_no_report(tree, make, damage, message):
     tree.write("set/samples.json", json.dumps(document))
     assert message in tree.prebuilt("samples", "verify", "set", status=1)
     assert not (tree / "set/VERIFY.json").exists()
+
+
+def test_labels_with_accents_verify_in_an_ascii_locale(tree, make):
+    tree.write("labels.txt", "été\n" * 4)
+    make("--synthetic=4", "--groups=labels.txt")
+    assert "OK" in tree.prebuilt("samples", "verify", "set", LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")

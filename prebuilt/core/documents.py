@@ -133,6 +133,10 @@ class FileName:
     """In a shape: a name that cannot lead out of its folder."""
 
 
+class Label:
+    """In a shape: text that never becomes a path, so that any locale can take it."""
+
+
 class Number:
     """In a shape: an int or a float."""
 
@@ -157,7 +161,8 @@ _LEAVES: dict[object, tuple[str, Any]] = {
     Digest: ("a SHA-256 in hex", is_digest),
     FileName: ("a file name without a folder", lambda value: is_file_name(value) and _is_text(value)),
     Number: ("a number within 1e30", lambda value: type(value) in (int, float) and abs(value) <= MAX_NUMBER),
-    str: ("a string", _is_text),
+    Label: ("a string", lambda value: isinstance(value, str)),
+    str: ("a string that this locale can encode", _is_text),
     int: ("an integer", lambda value: type(value) is int),
     bool: ("true or false", lambda value: type(value) is bool),
     None: ("null", lambda value: value is None),

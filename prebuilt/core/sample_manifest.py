@@ -6,7 +6,7 @@ from collections import Counter
 
 from prebuilt.core import documents
 from prebuilt.core.digests import Digests, sha256
-from prebuilt.core.documents import Digest, FileName, Json, Number
+from prebuilt.core.documents import Digest, FileName, Json, Label, Number
 from prebuilt.core.errors import PrebuiltError
 
 NAME, REPORT = "samples.json", "VERIFY.json"
@@ -18,7 +18,7 @@ _SHAPE = {
     "synthetic": bool,
     "inputs": _ARRAYS,
     "order": [int],
-    "groups?": {"labels": [str], "shares?": {str: {"expected": Number, "tolerance": Number}}},
+    "groups?": {"labels": [Label], "shares?": {Label: {"expected": Number, "tolerance": Number}}},
     "parent?": Digest,
     "reference?": {"model": Digest, "outputs": _ARRAYS},
 }
