@@ -179,7 +179,7 @@ def test_fuzz_onnx(tmp_path, data):
 @given(st.one_of(damaged(OUT_OF_BAND), *(damaged(pickle.dumps({"QCOM": [slice(1), 2.0]}, n)) for n in (0, 4))))
 def test_fuzz_pickles(data):
     with refusing():
-        assert pickles.survey(io.BytesIO(data)).target in ("", *flags.DEVICES, flags.IR3)
+        assert pickles.survey(io.BytesIO(data)) in ("", *flags.DEVICES, flags.IR3)
 
 
 @fuzz

@@ -60,7 +60,7 @@ def test_cachedir_is_never_used_for_outputs(scripted):
     scripted.prebuilt("verify")
 
 
-def test_the_implicit_cache_survives_a_release_and_a_new_import(built):
+def test_the_implicit_cache_survives_a_release(built):
     built.scons("--implicit-cache")
     (built / "models/m.onnx").unlink()
     assert "packaged" in built.scons("--implicit-cache")

@@ -66,7 +66,7 @@ OUT_OF_BAND = out_of_band({"device": "QCOM", "weights": [pickle.PickleBuffer(byt
 
 
 def test_an_out_of_band_pickle_is_read_and_every_truncation_refused():
-    assert pickles.survey(io.BytesIO(OUT_OF_BAND)) == ("QCOM", True)
+    assert pickles.survey(io.BytesIO(OUT_OF_BAND)) == "QCOM"
     assert [len(bytes(weight)) for weight in pickles.load(io.BytesIO(OUT_OF_BAND))["weights"]] == [9, 0, 40]
     for length in range(len(OUT_OF_BAND)):
         with pytest.raises(pickles.BrokenPickle):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from prebuilt.core import files, stage
+from prebuilt.core import files, replaced
 from prebuilt.core.errors import PrebuiltError, UsageError
 from prebuilt.inputs import onnx
 from prebuilt.jobs.child import Child
@@ -25,7 +25,7 @@ def fetch(source: str | None, job: str | None, inside: str | None, folder: Path,
         unpacked = child.scratch / "unpacked"
         path = unpacked / _choose(archive.extract(path, unpacked), inside, path.name)
     for name in (*onnx.read(path).external, path.name):
-        stage.put_copy(path.parent / name, folder / name, child.console.say)
+        replaced.put_copy(path.parent / name, folder / name, child.console.say)
     return folder / path.name
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from prebuilt.aihub import chain, settings, sources
 from prebuilt.cli import building, options
-from prebuilt.core import documents, recipe, stage
+from prebuilt.core import documents, recipe, replaced, stage
 from prebuilt.core.digests import Digests
 from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError, UsageError, unknown
@@ -156,5 +156,5 @@ def _by_id_alone(arguments: argparse.Namespace, values: Json, plan: chain.Plan, 
 
 
 def _deliver(result: Path, destination: Path, console: Console) -> None:
-    stage.put_copy(result, destination.absolute(), console.say)
+    replaced.put_copy(result, destination.absolute(), console.say)
     print(f"wrote {destination}; it is not recorded, as it would be by prebuilt aihub upload")

@@ -5,7 +5,7 @@ Out-of-band: a little-endian int64 length, protocol-5 opcodes, then (length, buf
 
 import os
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from prebuilt.core import files, flags
 from prebuilt.core.errors import PrebuiltError
@@ -18,11 +18,6 @@ _MAX_LINE = 1 << 16
 
 class BrokenPickle(PrebuiltError):
     pass
-
-
-class Survey(NamedTuple):
-    target: str
-    out_of_band: bool
 
 
 def _opcodes_length(file: BinaryIO) -> int | None:
@@ -46,8 +41,8 @@ def _buffer_spans(file: BinaryIO, at: int) -> Iterator[tuple[int, int]]:
         at += 8 + length
 
 
-def survey(file: BinaryIO) -> Survey:
-    """Walk a whole pickle in constant memory, or raise BrokenPickle."""
+def survey(file: BinaryIO) -> str:
+    """The target that a whole pickle names, if any, found in constant memory. Raises BrokenPickle."""
     import pickletools
 
     sizes = {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
@@ -77,14 +72,14 @@ def survey(file: BinaryIO) -> Survey:
     if (present := sum(1 for _ in _buffer_spans(file, stop))) != buffers:
         raise BrokenPickle(f"it has {present} out-of-band buffers, and needs {buffers}")
     device = next((name for name in flags.DEVICES if name in words), "")
-    return Survey(flags.target({"DEV": f"{device}:IR3" if "IR3" in words else device}), length is not None)
+    return flags.target({"DEV": f"{device}:IR3" if device and "IR3" in words else device})
 
 
 def target_of(paths: list[str]) -> str:
     """The device that a pickle names; empty for none, and for what is not a whole pickle."""
     try:
         with files.open_parts(paths) as file:
-            return survey(file).target
+            return survey(file)
     except BrokenPickle:
         return ""
 

@@ -11,11 +11,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from prebuilt.core import cache, check_file, digests, documents, durable, files
+from prebuilt.core import check_file, digests, documents, durable, files
 from prebuilt.core.check_file import Record
 from prebuilt.core.documents import Digest, FileName
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.protocol import STAGE_PREFIX
+from prebuilt.core.replaced import digest_of, save_copy
 
 _JOURNAL_SHAPE = {"before": {FileName: (Digest, None)}, "after?": {FileName: (Digest, None)}}
 
@@ -41,7 +42,7 @@ class Stage:
             outdated = {pin["file"] for pin in previous.receipts.values()} if previous else set()
             for whole in {files.whole_name(name) for name in staged} | (outdated - record.pinned_files.keys()):
                 after = dict.fromkeys(map(os.path.basename, files.forms(self.folder / whole))) | after
-            before = {name: _digest(self.folder / name) for name in after}
+            before = {name: digest_of(self.folder / name) for name in after}
             self._save_displaced(before, after, previous, say)
             durable.write(self._next_check_file, checks.with_record(record))
             self._begin({"before": before, "after": after, "entry": record.entry()}, checks)
@@ -92,7 +93,7 @@ class Stage:
                 shutil.copy2(path, self._backup)
             durable.flush(path if in_place else self._backup / path.name)
         durable.flush(self._backup)
-        before = dict.fromkeys(outputs) | {path.name: _digest(path) for path in old}
+        before = dict.fromkeys(outputs) | {path.name: digest_of(path) for path in old}
         self._begin({"before": before}, check_file.in_folder(self.folder))
         try:
             for path in old if in_place else ():
@@ -109,7 +110,7 @@ class Stage:
     def _restore(self, before: dict[str, str | None]) -> None:
         for whole in {files.whole_name(name) for name in before}:
             for path in map(Path, files.forms(self.folder / whole)):
-                if (digest := _digest(path)) and digest != before.get(path.name):
+                if (digest := digest_of(path)) and digest != before.get(path.name):
                     with contextlib.suppress(OSError, PrebuiltError):
                         save_copy(path, digest)  # half an output, most likely, but perhaps someone's work
                     path.unlink()
@@ -141,8 +142,8 @@ class Stage:
             self._journal.unlink(missing_ok=True)
 
     def _can_finish(self, name: str, before: str | None, after: str | None) -> bool:
-        now = _digest(self.folder / name)
-        return now == after or (now == before and _digest(self.out / name) == after)
+        now = digest_of(self.folder / name)
+        return now == after or (now == before and digest_of(self.out / name) == after)
 
     def _clear(self) -> None:
         self._recover()
@@ -198,27 +199,3 @@ def sweep(folder: files.StrPath) -> None:
             stage = Stage(folder, entry.removeprefix(STAGE_PREFIX))
             if (descriptor := stage._lock()) is not None:
                 stage._release(descriptor)
-
-
-def put_copy(source: Path, destination: Path, say: Callable[[str], None]) -> None:
-    """Write one unrecorded file whole, keeping a copy of any other that was there."""
-    if (digest := _digest(destination)) and digest != _digest(source):
-        say(f"the old {destination.name} is saved as {save_copy(destination, digest)}")
-    files.join([str(source)], partial := destination.with_name(f".{destination.name}.partial"))
-    durable.flush(partial)
-    partial.replace(destination)
-
-
-def save_copy(path: Path, digest: str) -> Path:
-    root = Path(cache.writable_folder())
-    saved = root / "replaced" / f"{digest[:12]}-{path.name}"
-    if _digest(saved) != digest:
-        files.join([str(path)], saved)
-        durable.flush(saved)
-        durable.flush(saved.parent)
-    cache.mark_used(saved)
-    return saved
-
-
-def _digest(path: Path) -> str | None:
-    return digests.of_bytes([path]) if path.is_file() else None

@@ -30,7 +30,7 @@ def child_to_load(
         with files.open_joined(path) as file:
             if files.pointer_oid(file.read(files.POINTER_BYTES)):
                 raise PrebuiltError(f"{name} is a Git LFS pointer; run git lfs pull")
-            target = pickles.survey(file).target
+            target = pickles.survey(file)
     except pickles.BrokenPickle as error:
         raise PrebuiltError(f"{name} is not a whole pickle: {error}; compile it again") from None
     if target == "QCOM" and flags.target(recorded) == flags.IR3:

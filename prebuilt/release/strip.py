@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from prebuilt.core import digests, files, recipe, stage
+from prebuilt.core import digests, files, recipe, replaced
 from prebuilt.inputs.assess import Assessment
 from prebuilt.inputs.declaration import is_inside
 
@@ -30,7 +30,7 @@ def strip(
     forms = [form for path in sorted(doomed - kept) for form in files.forms(path)]
     for form in forms:
         if not _git_has(form):
-            copy = "" if dry_run else f"; it is saved as {stage.save_copy(Path(form), digests.of_bytes([form]))}"
+            copy = "" if dry_run else f"; it is saved as {replaced.save_copy(Path(form), digests.of_bytes([form]))}"
             warn(f"warning: git could not give {os.path.relpath(form)} back{copy}")
     # A manifest goes first: without it, what a crash leaves of the chunks is no longer a file.
     for form in sorted(forms, key=lambda form: not form.endswith((files.MANIFEST, ".onnx"))):

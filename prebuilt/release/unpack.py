@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from prebuilt.core import check_file, digests, documents, durable, files, stage
+from prebuilt.core import check_file, digests, documents, durable, files, replaced
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.protocol import SUMS, UNPACKING
 from prebuilt.release import archive, contents
@@ -64,7 +64,7 @@ def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str],
     for name in sorted(present):
         digest = digests.of_bytes([destination / name])
         if name not in members or digest != digests.of_bytes([new / name]):
-            saved = stage.save_copy(destination / name, digest)
+            saved = replaced.save_copy(destination / name, digest)
             if os.path.basename(name) == check_file.NAME:
                 say(f"the old {name} is saved as {saved}, and the files that it records beside that")
     for path in (new, *new.rglob("*"), new.parent):
