@@ -63,13 +63,18 @@ def stamp(path: str) -> Stamp:
     return path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _fingerprint(stamps: list[Stamp]) -> bytes:
+    """In place of a tree's thousand stamps, which every run would have to load."""
+    return hashlib.sha256(marshal.dumps(stamps, 2)).digest()  # later versions also encode which objects are shared
+
+
 class Digests:
     """With a `tree`, what is worked out from files is kept between runs; without, every run reads."""
 
     def __init__(self, tree: files.StrPath | None = None) -> None:
         self.path = tree and os.path.join(cache.folder(), "stat", sha256(os.fsencode(tree))[:32])
         saved = self.path and cache.is_private(cache.folder()) and cache.read_entry(self.path)
-        self.known: dict[str, tuple[list[Stamp], Any]] = marshal.loads(saved) if saved else {}
+        self.known: dict[str, tuple[bytes, Any]] = marshal.loads(saved) if saved else {}
         self.changed = False
         self._prefetched: dict[tuple[str, ...], tuple[str, bool]] = {}
 
@@ -77,13 +82,13 @@ class Digests:
         """`compute(paths)`, unless it is known and none of the files has changed. It returns plain data."""
         key, stamps = f"{kind} {paths[0]}", [stamp(path) for path in paths]
         entry = self.known.get(key)
-        if entry and entry[0] == stamps:
+        if entry and entry[0] == _fingerprint(stamps):
             return entry[1]  # type: ignore[no-any-return]
         settled = time.time_ns() - _SETTLE_NS
         value = compute(paths)
         if all(max(each[4:]) < settled for each in stamps) and stamps == [stamp(path) for path in paths]:
             self.known.pop(key, None)
-            self.known[key] = stamps, value
+            self.known[key] = _fingerprint(stamps), value
             self.changed = True
         return value
 
@@ -96,7 +101,7 @@ class Digests:
         return Content(*content)
 
     def knows(self, paths: list[str]) -> bool:
-        return self.known.get(f"content {paths[0]}", [None])[0] == list(map(stamp, paths))
+        return self.known.get(f"content {paths[0]}", [None])[0] == _fingerprint(list(map(stamp, paths)))
 
     def prefetch(self, queue: list[list[str]]) -> None:
         """Hash on every core, for `of_parts` to hand out once. hashlib lets other threads run."""

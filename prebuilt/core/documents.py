@@ -91,6 +91,8 @@ def _normalise(value: Any, depth: int) -> None:
     """Bound the nesting, and lower the case of digests."""
     if depth < 0:
         raise RecursionError
+    if type(value) is dict and _holds_lower_case_text(value):
+        return  # the usual case, with hundreds of digests
     if type(value) is dict:
         for key, item in value.items():
             if type(item) is not str:
@@ -101,6 +103,10 @@ def _normalise(value: Any, depth: int) -> None:
         for item in value:
             if type(item) in (dict, list):
                 _normalise(item, depth - 1)
+
+
+def _holds_lower_case_text(table: Json) -> bool:
+    return set(map(type, table.values())) <= {str} and (joined := "".join(table.values())) == joined.lower()
 
 
 def _lines_of(key: str, text: str) -> str:

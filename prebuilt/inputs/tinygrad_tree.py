@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterator
 
 from prebuilt.core.digests import Digests
 from prebuilt.core.errors import PrebuiltError
@@ -49,27 +48,29 @@ def in_package(name: str) -> bool:
 
 def list_files(package: str, scope: str | None) -> dict[str, str]:
     """Paths by their name from the checkout's root."""
-    if scope == "tree":
-        return dict(_walk(os.path.dirname(package), "", (), frozenset()))
-    return dict(_walk(package, "tinygrad/", _DOCUMENTS, frozenset()))
+    found: dict[str, str] = {}
+    endings = _DROPPINGS if scope == "tree" else _DROPPINGS + _DOCUMENTS
 
+    def walk(folder: str, prefix: str, links: frozenset[str]) -> None:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name = entry.name
+                if name[0] == "." or name == "__pycache__" or name.endswith(endings):
+                    continue
+                if entry.is_file():
+                    found[prefix + name] = entry.path
+                elif entry.is_dir() and not entry.is_symlink():
+                    walk(entry.path, f"{prefix}{name}/", links)
+                elif entry.is_dir() and (real := os.path.realpath(entry.path)) not in links:
+                    walk(entry.path, f"{prefix}{name}/", links | {real})
 
-def _walk(folder: str, prefix: str, skip: tuple[str, ...], links: frozenset[str]) -> Iterator[tuple[str, str]]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            name = entry.name
-            if name.startswith(".") or name == "__pycache__" or name.endswith(_DROPPINGS + skip):
-                continue
-            if entry.is_file():
-                yield prefix + name, entry.path
-            elif entry.is_dir() and not entry.is_symlink():
-                yield from _walk(entry.path, f"{prefix}{name}/", skip, links)
-            elif entry.is_dir() and (real := os.path.realpath(entry.path)) not in links:
-                yield from _walk(entry.path, f"{prefix}{name}/", skip, links | {real})
+    walk(*((os.path.dirname(package), "") if scope == "tree" else (package, "tinygrad/")), frozenset())
+    return found
 
 
 def digest_files(paths: dict[str, str], digests: Digests) -> dict[str, str]:
     def each(_: list[str]) -> dict[str, str]:
-        return {name: digests.of_input(path).digest for name, path in paths.items()}
+        forgetful = Digests()  # one entry for the tree is enough, and loads faster than one for each file
+        return {name: forgetful.of_input(path).digest for name, path in paths.items()}
 
     return digests.remember("tinygrad", sorted(paths.values()), each)
