@@ -93,6 +93,18 @@ def small(seed=0, slices=SLICES, scale=1.0, last="Tanh"):
     return graph(nodes, inputs, {"outputs": (TensorProto.FLOAT, [1, 16])}, weights, **properties)
 
 
+def offset_by_input(shape=(1,), offset="size"):
+    """k is added to the output, so the pickle responds to it. By default it also picks Trilu's diagonal."""
+    nodes = [
+        ("Abs", "k", "size"),
+        ("Trilu", f"x {offset}", "upper"),
+        ("Cast", "k", "float", {"to": TensorProto.FLOAT}),
+        ("Add", "upper float", "y"),
+    ]
+    inputs = {"x": (TensorProto.FLOAT, [4, 4]), "k": (TensorProto.INT64, shape)}
+    return graph(nodes, inputs, {"y": (TensorProto.FLOAT, [4, 4])}, {"one": np.int64(1)})
+
+
 def small_inputs(count=None, seed=7):
     random, rows = np.random.default_rng(seed), (count,) if count else ()
     return {

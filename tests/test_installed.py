@@ -79,6 +79,9 @@ def test_each_supported_version(tree, tinygrad, scons, numpy):
     tree.prebuilt("verify", "--load")
     tree.write("qcom.pkl", QCOM_BUFFER)
     assert "real:True device:QCOM size:4" in tree.prebuilt("inspect", "qcom.pkl")
+    tree.write("models/frozen.onnx", models.offset_by_input())
+    tree.declare("env.PrebuiltModel('models/frozen.onnx')")
+    assert "its input k decides argument 2 of a Trilu" in tree.refused()
 
     tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3', out_dir='models/qcom-ir3')")
     if tinygrad < "0.13":

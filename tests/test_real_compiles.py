@@ -144,6 +144,31 @@ def test_a_model_that_ignores_every_input_is_refused(tree):
     assert "the same whatever the inputs" in tree.refused()
 
 
+@pytest.mark.parametrize(
+    ("shape", "message"), [([1], "its input k decides argument 2 of a Trilu"), ([], "its input k is a scalar")]
+)
+def test_an_input_that_tinygrad_would_freeze_is_refused(tree, shape, message):
+    tree.write("models/m.onnx", models.offset_by_input(shape, offset="size" if shape else "one"))
+    tree.declare("env.PrebuiltModel('models/m.onnx')")
+    assert message in tree.refused()
+
+
+def test_an_argument_from_only_the_shape_or_type_of_an_input_is_fine(tree):
+    nodes = [
+        ("Shape", "x", "shape"),
+        ("Expand", "one shape", "ones"),
+        ("Add", "x ones", "more"),
+        ("CastLike", "one x", "filler"),
+        ("Pad", "more pads filler", "y"),
+    ]
+    weights = {"one": np.float32(1), "pads": np.array([1, 0])}
+    x, y = {"x": (TensorProto.FLOAT, [4])}, {"y": (TensorProto.FLOAT, [5])}
+    tree.write("models/m.onnx", models.graph(nodes, x, y, weights))
+    tree.declare("env.PrebuiltModel('models/m.onnx')")
+    tree.scons()
+    models.assert_agrees(tree, "models/m", {"x": np.arange(4, dtype=np.float32)})
+
+
 def test_new_weights_lower_nothing_and_a_cold_or_rotten_cache_gives_the_same_bytes(built):
     built.write("models/m.onnx", models.small(seed=5))
     assert "; 0 lowered" in built.scons()

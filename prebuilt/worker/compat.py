@@ -69,6 +69,11 @@ def onnx_runner(path: str) -> Any:
     return module.OnnxRunner(path)
 
 
+def fixed_arguments(runner: Any) -> dict[str, tuple[int, ...]]:
+    """By operator, the positions that the runner reads as Python values, once."""
+    return dict(getattr(importlib.import_module(type(runner).__module__), "required_input_python_consts", {}))
+
+
 def expected_inputs(captured: Any) -> dict[str | int, tuple[Size, Any, str]]:
     """Shape, dtype and device of each input of a captured JIT. The shape is () where it is flat."""
     described = getattr(captured, "expected_input_info", None) or getattr(captured, "expected_st_vars_dtype_device", ())

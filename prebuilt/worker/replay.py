@@ -1,7 +1,6 @@
 """The replay check: in a fresh process, does the saved pickle compute what the model does?"""
 
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Iterator
@@ -48,10 +47,8 @@ def replay(
     loading.check_inputs(jit.captured, loading.read_metadata(metadata), dtypes)
     loading.check_launches(jit.captured)
 
-    function = functools.cache(lambda: model.function_of(source, all_outputs))
-
     def plain(arrays: Arrays) -> Arrays:
-        return model.as_arrays(function()(**model.as_tensors(arrays)), first_output)
+        return model.as_arrays(model.function_of(source, all_outputs)(**model.as_tensors(arrays)), first_output)
 
     inputs = onnx.as_called(graph.inputs, input_shapes)
     checked, other = synthetic(inputs, REPLAY_SEED), synthetic(inputs, REPLAY_SEED + 1)
@@ -65,10 +62,8 @@ def replay(
     ignored = []
     for name in inputs:
         before, previous, arrays = arrays, actual, arrays | {name: checked[name]}
-        for buffer in filter(
-            Buffer.is_allocated, scratch
-        ):  # it is not saved; NaN in it shows that no result depends on it
-            saving.fill(buffer, _NAN)
+        for buffer in filter(Buffer.is_allocated, scratch):
+            saving.fill(buffer, _NAN)  # scratch is not saved, so no result may depend on it
         _require_finite(actual := run(arrays))
         if _equal(actual, previous):
             if not _equal(plain(arrays), plain(before)):
