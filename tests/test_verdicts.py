@@ -161,6 +161,23 @@ def test_verify_reports_as_json_and_fails_without_records(scripted):
     ]
 
 
+def test_verify_takes_an_output_or_a_source(built):
+    built.write("models/notes.txt", "")
+    for name in ("m_tinygrad.pkl", "m.onnx"):
+        assert built.prebuilt("verify", f"models/{name}", "models/m_metadata.pkl").count("models/m: OK") == 1
+    assert "no record names models/notes.txt" in built.prebuilt("verify", "models/m.onnx", "models/notes.txt", status=1)
+    built.flip("models/m_metadata.pkl")
+    assert "m: DAMAGED" in built.prebuilt("verify", "m_tinygrad.pkl", cwd="models", status=1)
+
+
+def test_nobody_is_told_to_save_a_pickle_as_text(built):
+    pickle = "models/m_tinygrad.pkl"
+    assert "is not a check file" in built.prebuilt("strip", pickle, status=2)
+    assert "is not a check file" in built.prebuilt("package", pickle, "--out", "out.tar.gz", status=2)
+    built.declare("env.PrebuiltModel('models/m.onnx', receipt='models/m_metadata.pkl')")
+    assert "m_metadata.pkl is binary, not text" in built.refused()
+
+
 def test_the_verify_alias_sees_what_the_records_cannot(scripted):
     scripted.scons()
     assert "models/warp is fresh" in scripted.scons("prebuilt-verify")

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     path = files.whole_name(os.path.abspath(arguments.pickle))
     if not files.exists(path):
-        raise UsageError(f"{arguments.pickle} does not exist; name a pickle or its chunk manifest")
+        raise UsageError(f"{arguments.pickle} is not a file; name a pickle or its chunk manifest")
     folder, name = os.path.split(path)
     digest = digests.of_bytes(files.parts(path))
     record = next((r for r in check_file.in_folder(folder).records() if r.outputs.get(name) == digest), None)

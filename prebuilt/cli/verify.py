@@ -1,6 +1,6 @@
 """Check every prebuilt_check.json under the paths, from its records alone: no SCons, no compile.
 
-A path is a folder, a check file, or a release, packed or unpacked.
+A path is a folder, a check file, a pickle or its source, or a release, packed or unpacked.
 """
 
 import argparse
@@ -9,13 +9,13 @@ import os
 import sys
 
 from prebuilt.cli import options
-from prebuilt.core import check_file, recipe, verdict
+from prebuilt.core import check_file, files, recipe, verdict
 from prebuilt.core.digests import Digests
 from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError
 from prebuilt.core.protocol import UNPACKING, is_release
 from prebuilt.inputs.assess import Assessment
-from prebuilt.inputs.tree import assess_tree
+from prebuilt.inputs.tree import Tree, assess_file, assess_tree
 
 _SCOPE = "checked from the records alone; scons prebuilt-verify also checks the SConscript's declarations"
 
@@ -32,9 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     releases = [path for path in arguments.paths if _is_release(path) or arguments.signers]
     known = Digests(None if arguments.no_cache else os.path.realpath(arguments.paths[0]))
-    tree = assess_tree([path for path in arguments.paths if path not in releases], known, arguments.tinygrad)
+    tree, unrecorded = _assess([path for path in arguments.paths if path not in releases], known, arguments.tinygrad)
     known.save()
     assessments, errors = _loaded(list(tree.assessments), arguments), list(tree.unreadable)
+    errors += [f"no record names {path}; run scons to build, or name a folder" for path in unrecorded]
     for path in releases:
         try:
             assessments += _release(path, arguments)
@@ -63,6 +64,17 @@ def run(arguments: argparse.Namespace) -> int:
     for line in errors:
         print(f"prebuilt: {line}", file=sys.stderr)
     return status
+
+
+def _assess(paths: list[str], known: Digests, tinygrad: str | None) -> tuple[Tree, list[str]]:
+    """Also returns the files among the paths that no record names."""
+    single = {
+        path: assess_file(path, known, tinygrad) for path in paths if files.exists(path) and not path.endswith(".json")
+    }
+    trees = [assess_tree([path for path in paths if path not in single], known, tinygrad), *single.values()]
+    found = {(each.declaration.folder, each.declaration.name): each for tree in trees for each in tree.assessments}
+    unreadable = dict.fromkeys(error for tree in trees for error in tree.unreadable)
+    return Tree(list(found.values()), list(unreadable)), [path for path in single if not single[path].assessments]
 
 
 def _is_release(path: str) -> bool:

@@ -130,6 +130,8 @@ def find(path: str) -> list[str]:
     if not os.path.exists(path):
         raise UsageError(f"{path} does not exist; name a folder or a {NAME}")
     if not os.path.isdir(path):
+        if not path.endswith(".json"):
+            raise UsageError(f"{path} is not a check file; name a folder or a {NAME}")
         return [path]
     return sorted(os.path.normpath(os.path.join(folder, NAME)) for folder, names in walk(path) if NAME in names)
 

@@ -50,6 +50,8 @@ def decode(data: bytes, place: object) -> str:
     try:
         return data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
+        if encoding == "utf-8" and 0 in data:
+            raise UsageError(f"{place} is binary, not text; name another file, or restore this one") from None
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{place}, line {line}: not {encoding.upper()} text; save it as UTF-8") from None
 

@@ -48,6 +48,19 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
     return Tree(without_dropped_steps(assessments), unreadable)
 
 
+def assess_file(path: str, digests: Digests, tinygrad: str | None = None) -> Tree:
+    """The records in or under a file's folder that have it as an output or an input."""
+    folder, name = os.path.split(files.whole_name(os.path.abspath(path)))
+    tree, wanted = assess_tree([folder], digests, tinygrad), os.path.join(os.path.realpath(folder), name)
+
+    def names_it(found: Assessment) -> bool:
+        declaration = found.declaration
+        outputs = (os.path.join(declaration.folder, output) for output in declaration.outputs)
+        return wanted in (*outputs, *map(declaration.path, declaration.named))
+
+    return tree._replace(assessments=list(filter(names_it, tree.assessments)))
+
+
 def _check_files(path: str, settle: bool, unreadable: list[str]) -> Iterator[str]:
     if not os.path.isdir(path):
         yield from check_file.find(path)
