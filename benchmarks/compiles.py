@@ -39,7 +39,7 @@ def run(scratch: Path) -> None:
         command = [SCONS, "--prebuilt=force"]
         with subprocess.Popen(command, cwd=tree.root, env=tree.variables, stdout=subprocess.PIPE, text=True) as scons:
             for line in scons.stdout:
-                replay = time.perf_counter() if "the rest cached" in line else replay
+                replay = time.perf_counter() if "set-up kernels included" in line else replay
         assert scons.returncode == 0
         shares.append((time.perf_counter() - replay) / (total := time.perf_counter() - started))
         return total

@@ -41,7 +41,9 @@ def run(job: Job) -> Json:
         if is_builtin["compiler"]:
             extract = metadata if is_builtin["metadata"] else None
             counts = job.child.task(what, "compiler.compile_model", metadata=extract, **request)
-            job.console.say(f"{job.name}: {counts['kernels']} kernels; {counts['lowered']} lowered, the rest cached")
+            job.console.say(
+                f"{job.name}: {counts['kernels']} kernels; {counts['lowered']} lowered, set-up kernels included"
+            )
         else:
             _run_script(job, "compiler", source, pickle)
             job.require_output(pickle, job.recipe["compiler"])

@@ -65,7 +65,10 @@ def _faults(found: Assessment, demands: Demands) -> Iterator[str]:
     agreed, piloted = (found.facts.receipts.get(kind) for kind in (receipts.AGREEMENT, receipts.PILOT))
     is_held = demands.production and recipe.is_model(present)
     if is_held and (not agreed or agreed["samples"]["synthetic"] or agreed["ran_on"] != "target"):
-        yield "production needs agreement on real samples on the target hardware; run prebuilt qualify --samples there"
+        yield (
+            "production needs agreement on real samples on the target hardware; "
+            "run prebuilt qualify --samples there, without a pilot's --against or --budget-ms"
+        )
     if demands.production and record.built.get("agreement", {}).get("synthetic"):
         yield "production needs agreement on real samples; name them with samples="
     if piloted and (piloted["result"] == pilot.FAIL or (is_held and piloted["result"] != pilot.PASS)):
