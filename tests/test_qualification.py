@@ -168,9 +168,10 @@ def test_large_features_cannot_hide_a_probability_nor_a_small_bound_a_constant()
     features = np.random.default_rng(0).normal(0, 100, (8, 512))
     slices = {"p": slice(0, 1), "features": slice(1, None)}
     wrong = figures_of([([0.55, *row], [0.5, *row]) for row in features], slices)
-    assert [fault[:2] for fault in agreement.faults(wrong, 8, {}, "float16")] == ["p:"]
+    terms = {"samples": {"count": 8}, "thresholds": {}, "precision": "float16"}
+    assert [fault[:2] for fault in agreement.faults(terms | {"slices": wrong})] == ["p:"]
     stuck = figures_of([([0.5, *row], [0.5 + 0.004 * (-1) ** n, *row]) for n, row in enumerate(features)], slices)
-    assert agreement.faults(stuck, 8, {}, "float16") == ["p: constant, where the reference varies"]
+    assert agreement.faults(terms | {"slices": stuck}) == ["p: constant, where the reference varies"]
     with pytest.raises(Exception, match="the slice q is missing"):
         figures_of([([1.0], [1.0])], {"q": slice(1, 3)})
 

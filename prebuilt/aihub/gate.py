@@ -42,15 +42,10 @@ class Gate:
             "comparing", "reference.compare", source=self.source, prepared=prepared, actual=actual
         )
         count, thresholds = prepared["count"], self.settings.get("thresholds", {})
-        if faults := agreement.faults(figures, count, thresholds, precision):
-            measured = {
-                "samples": {"count": count},
-                "slices": figures,
-                "thresholds": thresholds,
-                "precision": precision,
-            }
+        measured = {"samples": {"count": count}, "slices": figures, "thresholds": thresholds, "precision": precision}
+        if faults := agreement.faults(measured):
             raise Disagreement(measured, faults)
-        rows = agreement.rows(figures, count, thresholds, precision)
+        rows = agreement.rows(measured)
         worst = {row.name: recipe.without_defaults({"error": row.error, "cosine": row.cosine}) for row in rows}
         summary = {"rule": agreement.RULE, "precision": precision, "count": count, "synthetic": prepared["synthetic"]}
         return summary | {"worst": worst}, agreement.table(rows)

@@ -84,14 +84,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show(label: str, receipt: Json) -> int:
     count = receipt["samples"]["count"]
-    print(agreement.table(agreement.rows(receipt["slices"], count, receipt["thresholds"], receipt["precision"])))
+    print(agreement.table(agreement.rows(receipt)))
     if receipt["kind"] == receipts.AGREEMENT:
         print(f"{label}: agrees on {count} {'synthetic ' * receipt['samples']['synthetic']}samples")
         return 0
     outcome = pilot.judge(receipt)
-    print(
-        "\n  ".join([f"{label}: pilot: {outcome.result}", *dict.fromkeys([*map(str, outcome.tests), *outcome.reasons])])
-    )
+    print("\n  ".join([f"{label}: pilot: {outcome.result}", *outcome.findings()]))
     return int(outcome.result != pilot.PASS)
 
 

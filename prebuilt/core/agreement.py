@@ -49,8 +49,10 @@ def limits_for(name: str, thresholds: Thresholds, precision: str) -> dict[str, f
     return limits
 
 
-def rows(figures: Json, count: int, thresholds: Thresholds, precision: str) -> list[Row]:
-    """Worst first."""
+def rows(receipt: Json) -> list[Row]:
+    """Worst first. Only the receipt's slices, thresholds, precision and count of samples are read."""
+    figures, count = receipt["slices"], receipt["samples"]["count"]
+    thresholds, precision = receipt["thresholds"], receipt["precision"]
     found = [_row(name, each, count, limits_for(name, thresholds, precision)) for name, each in figures.items()]
     return sorted(found, key=lambda row: (not row.fault, -row.error / (row.limits["error"] or 1e-30), row.name))
 
@@ -73,14 +75,15 @@ def _row(name: str, figures: Json, count: int, limits: dict[str, float]) -> Row:
     return Row(name, error, cosine, limits, fault)
 
 
-def faults(figures: Json, count: int, thresholds: Thresholds, precision: str) -> list[str]:
+def faults(receipt: Json) -> list[str]:
+    figures, count, thresholds = receipt["slices"], receipt["samples"]["count"], receipt["thresholds"]
     if count < MIN_SAMPLES:
         return [f"agreement needs at least {MIN_SAMPLES} samples, and has {count}"]
     if not figures:
         return ["no output was compared"]
     if unmatched := [p for p in thresholds if not any(p == name or fnmatchcase(name, p) for name in figures)]:
         return [f"thresholds names {unmatched[0]!r}, and the slices are {', '.join(figures)}"]
-    return [f"{row.name}: {row.fault}" for row in rows(figures, count, thresholds, precision) if row.fault]
+    return [f"{row.name}: {row.fault}" for row in rows(receipt) if row.fault]
 
 
 def table(found: list[Row]) -> str:

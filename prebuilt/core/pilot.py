@@ -37,6 +37,10 @@ class Outcome(NamedTuple):
     tests: list[Test]
     reasons: list[str]
 
+    def findings(self) -> list[str]:
+        """Every test, then the reasons that are not one."""
+        return list(dict.fromkeys([*map(str, self.tests), *self.reasons]))
+
 
 def interval(values: list[float]) -> tuple[float, float, float]:
     """The mean within its 95% percentile-bootstrap interval. Seeded, so that anyone recomputes the same."""
@@ -60,7 +64,7 @@ def judge(receipt: Json) -> Outcome:
         return Outcome(FAIL, [], ["it lacks figures for some samples"])
     if any(time < 1e-9 for run in runs for time in run["milliseconds"]):
         return Outcome(FAIL, [], ["it holds a step time that is not positive"])
-    if faults := agreement.faults(receipt["slices"], count, receipt["thresholds"], receipt["precision"]):
+    if faults := agreement.faults(receipt):
         return Outcome(MORE if count < agreement.MIN_SAMPLES else FAIL, [], faults)
 
     tests = []

@@ -71,8 +71,7 @@ def summarise(path: str) -> Json:
     if receipt["kind"] == PILOT:
         outcome = pilot.judge(receipt)
         return summary | {"result": outcome.result, "faults": outcome.reasons, "rehearsal": pilot.is_rehearsal(receipt)}
-    count = receipt["samples"]["count"]
-    return summary | {"faults": agreement.faults(receipt["slices"], count, receipt["thresholds"], receipt["precision"])}
+    return summary | {"faults": agreement.faults(receipt)}
 
 
 def binding_fault(kind: str, summary: Json, record: Record) -> str:

@@ -20,7 +20,7 @@ _PILOT_REPEATS = 3
 class Disagreement(PrebuiltError):
     def __init__(self, receipt: Json, faults: list[str]) -> None:
         count = receipt["samples"]["count"]
-        rows = agreement.rows(receipt["slices"], count, receipt["thresholds"], receipt["precision"])
+        rows = agreement.rows(receipt)
         if any(faults[0].startswith(f"{row.name}: ") for row in rows):
             text = (
                 f"it does not agree with the reference on {count} samples\n{agreement.table(rows)}\n"
@@ -93,7 +93,7 @@ class Trial:
         """Raises Disagreement unless it passes. `milliseconds` is for a report, and is not saved."""
         measured = self.job.measure(str(self.folder), self.prepared, 1, is_baseline=False)
         receipt = self._receipt(receipts.AGREEMENT, measured, milliseconds=measured["milliseconds"])
-        if faults := agreement.faults(receipt["slices"], self.prepared["count"], receipt["thresholds"], self.precision):
+        if faults := agreement.faults(receipt):
             raise Disagreement(receipt, faults)
         return receipt
 

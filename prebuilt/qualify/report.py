@@ -19,12 +19,12 @@ _DECADES, _WIDTH, _BINS = (-8, 1), 360, 60
 
 def page(name: str, receipt: Json) -> str:
     count, samples = receipt["samples"]["count"], receipt["samples"]
-    rows = agreement.rows(receipt["slices"], count, receipt["thresholds"], receipt["precision"])
+    rows = agreement.rows(receipt)
     if receipt["kind"] == "pilot":
-        result, tests, reasons = pilot.judge(receipt)
-        findings = list(dict.fromkeys([*map(str, tests), *reasons]))
+        outcome = pilot.judge(receipt)
+        result, findings = outcome.result, outcome.findings()
     else:
-        findings = agreement.faults(receipt["slices"], count, receipt["thresholds"], receipt["precision"])
+        findings = agreement.faults(receipt)
         result = pilot.FAIL if findings else pilot.PASS
     title = escape(f"{name}, {receipt['kind']}: {result}")
     place = "CPU twins, not an Adreno GPU" if receipt["ran_on"] == "cpu twins" else "its target"
