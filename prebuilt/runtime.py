@@ -1,10 +1,12 @@
 """For the daemons: pickle.load, after the checks that a release can still make."""
 
+import contextlib
 import hashlib
 import io
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from prebuilt.core import check_file, digests, documents, files, flags, machine, pickles, recipe, verdict
@@ -16,12 +18,8 @@ from prebuilt.worker import compat
 
 
 def load(path: files.StrPath, device: str | None = None) -> Any:
-    try:
+    with _as_integrity_error(path):
         found, record, data = _checked(os.path.abspath(path), device)
-    except IntegrityError:
-        raise
-    except (PrebuiltError, OSError) as error:
-        raise IntegrityError(path, explain(error), "a readable build", None) from None
     if not record.ours:
         warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
     try:
@@ -31,16 +29,23 @@ def load(path: files.StrPath, device: str | None = None) -> Any:
 
 
 def identity(path: files.StrPath, device: str | None = None) -> str:
-    try:
+    with _as_integrity_error(path):
         selected = flags.target({"DEV": device or os.environ.get("DEV", "")})
-        found, record = _choose(os.path.abspath(path), selected)
+        absolute = os.path.abspath(path)
+        found, record = _choose(absolute, _record_of(absolute), selected)
         digest = digests.of_bytes(_parts(found))
+    _judge(found, record, digest, record.recipe)
+    return recipe.key(record.recipe) if record.ours else record.signature or digest
+
+
+@contextlib.contextmanager
+def _as_integrity_error(path: files.StrPath) -> Iterator[None]:
+    try:
+        yield
     except IntegrityError:
         raise
     except (PrebuiltError, OSError) as error:
         raise IntegrityError(path, explain(error), "a readable build", None) from None
-    _judge(found, record, digest, record.recipe)
-    return recipe.key(record.recipe) if record.ours else record.signature or digest
 
 
 def _checked(path: str, device: str | None) -> tuple[str, Record, bytes]:
@@ -48,7 +53,7 @@ def _checked(path: str, device: str | None) -> tuple[str, Record, bytes]:
     first = _record_of(path)
     is_plain = first and (not first.target or os.path.basename(path) == f"{first.name}_metadata.pkl")
     selected = "" if is_plain else device or compat.selected_device()
-    path, record = _choose(path, flags.target({"DEV": selected}))
+    path, record = _choose(path, first, flags.target({"DEV": selected}))
     parts = _parts(path)
     with files.open_parts(parts) as file:
         data = file.read(sum(map(os.path.getsize, parts)))
@@ -76,10 +81,9 @@ def _listed_outputs(entry: Any) -> documents.Json:
     return outputs if isinstance(outputs, dict) else {}
 
 
-def _choose(path: str, target: str) -> tuple[str, Record]:
+def _choose(path: str, first: Record | None, target: str) -> tuple[str, Record]:
     """The build at this path or, if that is for another device, the one in a profile's folder beside it."""
     folder, name = os.path.split(path)
-    first = _record_of(path)
     if not first or (target and first.target not in ("", target)):
         for profile in flags.PROFILES:
             beside = os.path.join(folder, profile, name)

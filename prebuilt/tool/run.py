@@ -87,7 +87,7 @@ class Run:
         from prebuilt.jobs.store import Shelf
         from prebuilt.remote import stores
 
-        store = self._stores.setdefault(url, stores.open_store(url, self.console))
+        store = self._stores.get(url) or self._stores.setdefault(url, stores.open_store(url, self.console))
         return Shelf(store, store.name, self.setting(env, "signers"), self.setting(env, "sign"))
 
     def forget(self) -> None:

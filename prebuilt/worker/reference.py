@@ -38,8 +38,11 @@ def outputs_of(source: str, sample_set: samples.SampleSet) -> Iterator[rows.Arra
 
 
 def compute(source: str, folder: str, destination: str) -> Json:
+    return _write_outputs(source, samples.SampleSet(folder), destination)
+
+
+def _write_outputs(source: str, sample_set: samples.SampleSet, destination: str) -> Json:
     progress.phase("running onnxruntime")
-    sample_set = samples.SampleSet(folder)
     return rows.write(Path(destination), "reference", sample_set.count, outputs_of(source, sample_set))
 
 
@@ -67,7 +70,7 @@ def prepare(
     elif saved.get("model") == model_digest:
         reference = {"folder": folder, "outputs": saved["outputs"]}
     elif source:
-        reference = {"folder": scratch, "outputs": compute(source, folder, scratch)}
+        reference = {"folder": scratch, "outputs": _write_outputs(source, sample_set, scratch)}
     else:
         raise PrebuiltError("the ONNX file is not here, and the samples have no reference outputs for it; restore it")
     manifest = {part: sample_set.manifest[part] for part in ("count", "synthetic", "inputs", "order")}
