@@ -17,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     release = unpack(arguments.archive, arguments.destination, arguments.signers, arguments.tinygrad, print)
-    signed = f"signed by {release.signer}" if release.signer else "no signer was checked"
-    print(f"{arguments.destination}: {len(release.listed)} files installed; {signed}")
+    print(f"{arguments.destination}: {len(release.listed)} files installed; {release.signer_note}")
     if any(verdict.NO_TINYGRAD in each.verdict.notes for each in release.assessments):
         print(verdict.NO_TINYGRAD)
     return 0

@@ -13,7 +13,7 @@ from prebuilt.core import check_file, files, recipe, verdict
 from prebuilt.core.digests import Digests
 from prebuilt.core.documents import Json
 from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.protocol import UNPACKING, is_release
+from prebuilt.core.protocol import ARCHIVE_SUFFIXES, UNPACKING, is_release
 from prebuilt.inputs.assess import Assessment
 from prebuilt.inputs.tree import Tree, assess_file, assess_tree
 
@@ -35,16 +35,17 @@ def run(arguments: argparse.Namespace) -> int:
     tree, unrecorded = _assess([path for path in arguments.paths if path not in releases], known, arguments.tinygrad)
     known.save()
     assessments, errors = _loaded(list(tree.assessments), arguments), list(tree.unreadable)
+    is_unreadable = bool(tree.unreadable)
     errors += [f"no record names {path}; run scons to build, or name a folder" for path in unrecorded]
     for path in releases:
         try:
             assessments += _release(path, arguments)
         except PrebuiltError as error:
             errors += [f"{path}: {line.removeprefix(f'{path}: ')}" for line in str(error).splitlines()]
-            tree.unreadable.extend([path] * (error.exit_status == 2))
+            is_unreadable |= error.exit_status == 2
     if not assessments and not errors:
         errors = [f"no record under {', '.join(arguments.paths)}; run scons to build, or name another folder"]
-    status = 2 if tree.unreadable else int(bool(errors) or not all(each.verdict.ok for each in assessments))
+    status = 2 if is_unreadable else int(bool(errors) or not all(each.verdict.ok for each in assessments))
     if arguments.json:
         report = {
             "ok": not status,
@@ -82,7 +83,7 @@ def _is_release(path: str) -> bool:
         from prebuilt.release.unpack import finish_interrupted
 
         finish_interrupted(path)
-    return is_release(path) if os.path.isdir(path) else path.endswith((".tar.gz", ".tgz"))
+    return is_release(path) if os.path.isdir(path) else path.endswith(ARCHIVE_SUFFIXES)
 
 
 def _loaded(assessments: list[Assessment], arguments: argparse.Namespace) -> list[Assessment]:
@@ -98,13 +99,12 @@ def _release(path: str, arguments: argparse.Namespace) -> list[Assessment]:
 
     with contents.opened(path) as (folder, members):
         release = contents.check(folder, members, arguments.signers, arguments.tinygrad)
-        signed = f"signed by {release.signer}" if release.signer else "no signer was checked"
         return [
             each._replace(
                 declaration=each.declaration._replace(
                     folder=os.path.join(path, os.path.relpath(each.declaration.folder, folder.resolve()))
                 ),
-                verdict=each.verdict._replace(notes=(*each.verdict.notes, signed)),
+                verdict=each.verdict._replace(notes=(*each.verdict.notes, release.signer_note)),
             )
             for each in _loaded(release.assessments, arguments)
         ]

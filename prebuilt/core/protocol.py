@@ -10,6 +10,7 @@ STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 
 # At the top of a release.
 SUMS, PROVENANCE = "SHA256SUMS", "prebuilt_provenance.intoto.json"
+ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
 
 # In a recipe's command, what differs between machines.
 ROOT, STAGE, HOME = "@ROOT@", "@STAGE@", "@HOME@"

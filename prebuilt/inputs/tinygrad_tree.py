@@ -64,7 +64,8 @@ def list_files(package: str, scope: str | None) -> dict[str, str]:
                 elif entry.is_dir() and (real := os.path.realpath(entry.path)) not in links:
                     walk(entry.path, f"{prefix}{name}/", links | {real})
 
-    walk(*((os.path.dirname(package), "") if scope == "tree" else (package, "tinygrad/")), frozenset())
+    top, prefix = (os.path.dirname(package), "") if scope == "tree" else (package, "tinygrad/")
+    walk(top, prefix, frozenset())
     return found
 
 

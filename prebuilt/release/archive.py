@@ -9,14 +9,14 @@ from pathlib import Path
 
 from prebuilt.core import documents, files
 from prebuilt.core.errors import PrebuiltError, UsageError
+from prebuilt.core.protocol import ARCHIVE_SUFFIXES
 
-SUFFIXES = (".tar.gz", ".tgz")
 MAX_BYTES = 8 << 30
 MAX_MEMBERS = 10_000
 
 
 def is_archive(path: files.StrPath) -> bool:
-    return os.fspath(path).endswith(SUFFIXES) and not os.path.isdir(path)
+    return os.fspath(path).endswith(ARCHIVE_SUFFIXES) and not os.path.isdir(path)
 
 
 def write(folder: Path, destination: Path) -> None:

@@ -25,6 +25,10 @@ class Release(NamedTuple):
     signer: str
     assessments: list[Assessment]
 
+    @property
+    def signer_note(self) -> str:
+        return f"signed by {self.signer}" if self.signer else "no signer was checked"
+
     def require_ok(self, place: object) -> Release:
         if faults := [
             f"{each.declaration.label} is {each.verdict.summary()}" for each in self.assessments if not each.verdict.ok

@@ -9,7 +9,7 @@ from pathlib import Path
 from prebuilt.core import check_file, checksums, digests, documents, durable, files, signing
 from prebuilt.core.check_file import Record
 from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.protocol import PROVENANCE, SUMS, is_release
+from prebuilt.core.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
 from prebuilt.inputs.assess import Assessment
 from prebuilt.inputs.declaration import is_inside
 from prebuilt.release import archive, contents, provenance
@@ -17,7 +17,7 @@ from prebuilt.release import archive, contents, provenance
 
 def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
     """Files keep their paths from `base`. Returns how many records it holds."""
-    is_archive = out.name.endswith(archive.SUFFIXES)
+    is_archive = out.name.endswith(ARCHIVE_SUFFIXES)
     if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
         raise PrebuiltError(f"{out} exists, and is not just an earlier release; remove it, or name another")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from SCons.Node.Python import Value
 
 from prebuilt.core import digests, documents, flags
 from prebuilt.core.errors import PrebuiltError, UsageError, explain
+from prebuilt.core.protocol import ARCHIVE_SUFFIXES, SUMS
 from prebuilt.inputs.assess import assess
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.tool import keywords
@@ -26,7 +27,7 @@ def release(env: Any, target: Any, source: Any, **given: Any) -> Any:
     if values["chunk_over"] is not None:
         keywords.positive("chunk_over", values["chunk_over"])
     place = env.arg2nodes(target, env.fs.Entry)[0]
-    result = place if place.name.endswith((".tar.gz", ".tgz")) else env.Dir(place).File("SHA256SUMS")
+    result = place if place.name.endswith(ARCHIVE_SUFFIXES) else env.Dir(place).File(SUMS)
 
     contents = _Contents(place, rules, values | {"require_flags": required})
     env.Depends(contents, [rule.nodes for rule in rules])

@@ -127,6 +127,10 @@ def batches(captured: Any) -> list[list[Kernel]]:
     return [batch for batch in found if batch]
 
 
+def kernels(*captures: Any) -> list[Kernel]:
+    return [kernel for captured in captures for batch in batches(captured) for kernel in batch]
+
+
 def load_programs(captured: Any) -> Iterator[tuple[Kernel, Any]]:
     """Hand each kernel to its device's program loader."""
     if (linear := _linear(captured)) is None:

@@ -44,7 +44,7 @@ def compile_model(
     Device.default.synchronize()
     saving.save(jit, output)
 
-    kernels = [kernel for batch in compat.batches(jit.captured) for kernel in batch]
+    kernels = compat.kernels(jit.captured)
     if table := SETTINGS.get("work_groups"):
         tuned = work_groups.tuned_count(table, kernels)
         progress.notice(f"{tuned} of {len(kernels)} kernels use a work-group size from the table")

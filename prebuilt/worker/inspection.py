@@ -12,7 +12,7 @@ from prebuilt.worker.adreno import work_groups
 def describe(path: str) -> dict[str, Any]:
     value = loading.unpickle(path)
     jits = dict(loading.captured_jits(value))
-    kernels = [kernel for captured in jits.values() for batch in compat.batches(captured) for kernel in batch]
+    kernels = compat.kernels(*jits.values())
     return {
         "jits": {place: _describe_jit(captured) for place, captured in jits.items()},
         "value": None if jits else f"{value!r:.4000}",
@@ -67,7 +67,7 @@ def disassemble(path: str, kernel: str) -> str:
     from tinygrad import Device
 
     jits = loading.captured_jits(loading.unpickle(path))
-    kernels = [each for _, captured in jits for batch in compat.batches(captured) for each in batch]
+    kernels = compat.kernels(*(captured for _, captured in jits))
     if kernel.isdecimal() and int(kernel) >= len(kernels):
         raise PrebuiltError(f"there is no kernel {kernel}; choose from 0 to {len(kernels) - 1}")
     chosen = kernels[int(kernel)] if kernel.isdecimal() else next((k for k in kernels if k.name == kernel), None)

@@ -81,7 +81,7 @@ def check_launches(captured: Any) -> None:
             )
 
 
-def load_check(path: str, metadata: str | None, dtypes: dict[str, str]) -> int:
+def load_check(path: str, metadata: str | None, dtypes: dict[str, str]) -> None:
     jits = dict(captured_jits(unpickle(path)))
     for captured in jits.values():
         check_launches(captured)
@@ -89,7 +89,6 @@ def load_check(path: str, metadata: str | None, dtypes: dict[str, str]) -> int:
         if "" not in jits:
             raise PrebuiltError("it does not hold a captured TinyJit; compile it again")
         check_inputs(jits[""], read_metadata(metadata), dtypes)
-    return len(jits)
 
 
 def input_shapes(metadata: str) -> dict[str, list[int]]:

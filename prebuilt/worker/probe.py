@@ -7,4 +7,4 @@ def probe() -> dict[str, str]:
     renderer = type(Device.default.renderer).__name__
     if (Tensor([[1.0] * 64] * 4) * 2).sum(axis=1).tolist() != [128.0] * 4:
         raise ArithmeticError("a test kernel gave a wrong result")
-    return {"device": Device.DEFAULT, "renderer": renderer}
+    return {"renderer": renderer}
