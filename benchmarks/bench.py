@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import tinygrad
 
-from prebuilt.jobs import toolchain
+from prebuilt.children import toolchain
 
 BASELINES = Path(__file__).parent / "baselines"
 PYTHON = sys.executable

@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
-from prebuilt.core.errors import IntegrityError
+from prebuilt.errors import IntegrityError
+from prebuilt.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["IntegrityError", "exists", "generate", "identity", "load"]
 
 

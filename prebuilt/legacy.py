@@ -5,15 +5,19 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from prebuilt.core import durable, files, recipe, verdict
-from prebuilt.core import flags as flag_rules
-from prebuilt.core.check_file import CheckFile, Record
-from prebuilt.core.digests import Digests
-from prebuilt.core.errors import NotOnnxError, PrebuiltError, explain
-from prebuilt.inputs import old_signature, tinygrad_tree
-from prebuilt.inputs.assess import assess_record
-from prebuilt.inputs.declaration import from_record
-from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.errors import NotOnnxError, PrebuiltError, explain
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.records import flags as flag_rules
+from prebuilt.records import verdict
+from prebuilt.records.check_file import CheckFile
+from prebuilt.records.recipe import Recipe
+from prebuilt.records.record import AnyRecord, LegacyRecord, Record
+from prebuilt.scan import old_signature, tinygrad_tree
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import durable, files
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.assess import assess_record
+from prebuilt.verify.declarations import from_record
 
 QCOM_FLAGS = flag_rules.PROFILES["qcom"]
 
@@ -30,7 +34,7 @@ class Script:
     def _onnx(self, model_name: str) -> str:
         return os.path.join(self._path("MODELS_DIR"), f"{model_name}.onnx")
 
-    def _record(self, model_name: str) -> Record | None:
+    def _record(self, model_name: str) -> AnyRecord | None:
         try:
             return CheckFile(self._path("CHECK_PATH")).get(model_name)
         except PrebuiltError as error:
@@ -41,8 +45,12 @@ class Script:
         snapshot = Snapshot(Digests())
         return {
             name: snapshot.output(self._path("MODELS_DIR"), name, None, None)
-            for name in recipe.model_outputs(model_name)
+            for name in ModelSpec.named(model_name).outputs
         }
+
+    def _judge_outputs(self, record: LegacyRecord) -> verdict.Verdict:
+        outputs = self._outputs(record.name)
+        return verdict.judge(record, verdict.Facts(Recipe(outputs=list(outputs)), outputs))
 
     def _ours_holds(self, record: Record, flags: str | None) -> bool:
         declaration = from_record(self._path("MODELS_DIR"), record)
@@ -59,18 +67,18 @@ class Script:
 
     def outputs_match(self, model_name: str) -> bool:
         record = self._record(model_name)
-        return bool(record and verdict.judge(record._replace(ours={}), verdict.Facts({}, self._outputs(model_name))).ok)
+        return record is not None and self._judge_outputs(LegacyRecord(model_name, record.outputs)).ok
 
     def packaged_prebuilt_matches(self, model_name: str) -> bool:
         if files.exists(self._onnx(model_name)) or not self.outputs_match(model_name):
             return False
         record = self._record(model_name)
-        return bool(record and (not record.ours or self._ours_holds(record, None)))
+        return not isinstance(record, Record) or self._ours_holds(record, None)
 
     def verify_prebuilt(self, model_name: str, flags: str) -> bool:
         if not files.exists(self._onnx(model_name)) or not (record := self._record(model_name)):
             return False
-        if record.ours:
+        if isinstance(record, Record):
             return self._ours_holds(record, flags)
         try:
             self._require_signable(model_name)
@@ -81,40 +89,41 @@ class Script:
 
     def _require_signable(self, model_name: str) -> None:
         """Refuse where the old signature would say OK whatever the truth."""
-        from prebuilt.inputs import onnx
+        from prebuilt.scan import onnx
 
         tinygrad_tree.find_package(self._path("TINYGRAD_DIR"))
         if Digests().of_input(self._onnx(model_name)).is_pointer:
-            raise PrebuiltError(f"{model_name}.onnx is a Git LFS pointer; run git lfs pull")
+            raise PrebuiltError(f"{model_name}.onnx is a Git LFS pointer", "run git lfs pull")
         try:
             external = onnx.read(self._onnx(model_name)).external
         except NotOnnxError:
             return  # the old rule only hashes it
         if external:
-            raise PrebuiltError(f"an old signature cannot cover {external[0]}; use prebuilt adopt {model_name}.onnx")
+            raise PrebuiltError(f"an old signature cannot cover {external[0]}", f"use prebuilt adopt {model_name}.onnx")
 
     def write_check(self, model_name: str, flags: str) -> None:
         folder, check_path = self._path("MODELS_DIR"), self._path("CHECK_PATH")
         outputs = self._outputs(model_name)
         for name, output in outputs.items():
-            if output == verdict.Output():
+            if output.is_absent:
                 raise FileNotFoundError(f"missing build output: {os.path.join(folder, name)}")
-        record = Record(model_name, {name: output.digest or "" for name, output in outputs.items()}, None, {})
-        if not (judged := verdict.judge(record, verdict.Facts({}, outputs))).ok:
+        record = LegacyRecord(model_name, {name: output.digest or "" for name, output in outputs.items()})
+        if not (judged := self._judge_outputs(record)).ok:
             raise PrebuiltError(f"{model_name} is {judged.summary()}")
         with durable.locked(os.path.dirname(os.path.abspath(check_path))):
             checks = CheckFile(check_path)
             previous = checks.get(model_name)
-            if previous and previous.ours and self._ours_holds(previous, flags):
-                record = previous
-            else:
-                self._require_signable(model_name)
+            if isinstance(previous, Record) and self._ours_holds(previous, flags):
+                renewed = previous._replace(signature=self.compute_signature(model_name, flags))
+                durable.replace(check_path, checks.with_record(renewed))
+                return
+            self._require_signable(model_name)
             record = record._replace(signature=self.compute_signature(model_name, flags))
-            pickle = next(iter(outputs))
-            if previous and not record.ours and previous.outputs.get(pickle) == record.outputs[pickle]:
-                inputs_changed = previous.ours or previous.signature not in (None, record.signature)
+            pickle = ModelSpec.named(model_name).pickle
+            if previous and previous.outputs.get(pickle) == record.outputs[pickle]:
+                inputs_changed = isinstance(previous, Record) or previous.signature not in (None, record.signature)
                 if inputs_changed and os.path.getmtime(outputs[pickle].parts[0]) <= os.path.getmtime(check_path):
-                    raise PrebuiltError(f"the inputs of {model_name} changed, but {pickle} did not; compile it first")
+                    raise PrebuiltError(f"the inputs of {model_name} changed, but {pickle} did not", "compile it first")
             durable.replace(check_path, checks.with_record(record))
 
     def main(self, arguments: list[str]) -> int:
@@ -130,7 +139,7 @@ class Script:
                 else:
                     is_fresh = self.verify_prebuilt(name, QCOM_FLAGS)
                     print(f"{name}: {'OK' if is_fresh else 'STALE'}")
-                    status |= not is_fresh
+                    status = status if is_fresh else 1
         except (PrebuiltError, OSError) as error:
             print(f"prebuilt: {explain(error)}", file=sys.stderr)
             return getattr(error, "exit_status", 1)

@@ -1,26 +1,26 @@
 """For the daemons: pickle.load, after the checks that a release can still make."""
 
 import contextlib
-import hashlib
 import io
 import os
-import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-from prebuilt.core import check_file, digests, documents, files, flags, machine, pickles, recipe, verdict
-from prebuilt.core.check_file import Record
-from prebuilt.core.errors import IntegrityError, PrebuiltError, explain
-from prebuilt.inputs import tinygrad_tree
-from prebuilt.inputs.snapshot import Snapshot
+from prebuilt import machine
+from prebuilt.errors import IntegrityError, PrebuiltError, explain
+from prebuilt.records import check_file, flags, recipe, verdict
+from prebuilt.records.recipe import Recipe
+from prebuilt.records.record import AnyRecord, LegacyRecord, Record
+from prebuilt.scan import tinygrad_tree
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import digests, files, pickles
 from prebuilt.worker import compat
 
 
-def load(path: files.StrPath, device: str | None = None) -> Any:
+def load(path: files.StrPath, device: str | None = None) -> object:
     with _as_integrity_error(path):
         found, record, data = _checked(os.path.abspath(path), device)
-    if not record.ours:
+    if isinstance(record, LegacyRecord):
         warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
     try:
         return pickles.load(io.BytesIO(data))
@@ -34,8 +34,8 @@ def identity(path: files.StrPath, device: str | None = None) -> str:
         absolute = os.path.abspath(path)
         found, record = _choose(absolute, _record_of(absolute), selected)
         digest = digests.of_bytes(_parts(found))
-    _judge(found, record, digest, record.recipe)
-    return recipe.key(record.recipe) if record.ours else record.signature or digest
+    _judge(found, record, digest, _recorded_recipe(record))
+    return record.key if isinstance(record, Record) else record.signature or digest
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def _as_integrity_error(path: files.StrPath) -> Iterator[None]:
         raise IntegrityError(path, explain(error), "a readable build", None) from None
 
 
-def _checked(path: str, device: str | None) -> tuple[str, Record, bytes]:
+def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
     """The bytes that were hashed are the bytes that get unpickled."""
     first = _record_of(path)
     is_plain = first and (not first.target or os.path.basename(path) == f"{first.name}_metadata.pkl")
@@ -57,31 +57,36 @@ def _checked(path: str, device: str | None) -> tuple[str, Record, bytes]:
     parts = _parts(path)
     with files.open_parts(parts) as file:
         data = file.read(sum(map(os.path.getsize, parts)))
-    hasher = hashlib.sha256()
-    (hashing := threading.Thread(target=hasher.update, args=(data,))).start()  # on another core
-    present = record.recipe
-    if selected and record.target:
-        _require_device(path, record, selected)
-        if record.ours:
-            present = _with_imported_tinygrad(record.recipe)
-    hashing.join()
-    _judge(path, record, hasher.hexdigest(), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as other_core:
+        digest = other_core.submit(digests.sha256, data)
+        present = _recorded_recipe(record)
+        if selected and record.target:
+            _require_device(path, record, selected)
+            if "tinygrad" in present:
+                present = _with_imported_tinygrad(present)
+    _judge(path, record, digest.result(), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
     return path, record, data
 
 
-def _record_of(path: str) -> Record | None:
+def _recorded_recipe(record: AnyRecord) -> Recipe:
+    return record.recipe if isinstance(record, Record) else Recipe(outputs=list(record.outputs))
+
+
+def _record_of(path: str) -> AnyRecord | None:
     folder, name = os.path.split(path)
     checks = check_file.in_folder(folder)
     owners = (key for key in checks.names() if name in _listed_outputs(checks.document[key]))
     return next(map(checks.get, owners), None)
 
 
-def _listed_outputs(entry: Any) -> documents.Json:
+def _listed_outputs(entry: object) -> dict[str, object]:
     outputs = entry.get("outputs") if isinstance(entry, dict) else None
     return outputs if isinstance(outputs, dict) else {}
 
 
-def _choose(path: str, first: Record | None, target: str) -> tuple[str, Record]:
+def _choose(path: str, first: AnyRecord | None, target: str) -> tuple[str, AnyRecord]:
     """The build at this path or, if that is for another device, the one in a profile's folder beside it."""
     folder, name = os.path.split(path)
     if not first or (target and first.target not in ("", target)):
@@ -105,17 +110,18 @@ def _parts(path: str) -> list[str]:
     return parts
 
 
-def _require_device(path: str, record: Record, selected: str) -> None:
-    built_with = record.recipe.get("flags") if recipe.target(record.recipe) else {"DEV": record.target}
-    expected, actual = flags.device_and_renderer(built_with or {}), flags.device_and_renderer({"DEV": selected})
+def _require_device(path: str, record: AnyRecord, selected: str) -> None:
+    made_from = _recorded_recipe(record)
+    built_with = made_from["flags"] if recipe.target(made_from) else {"DEV": record.target}
+    expected, actual = flags.device_and_renderer(built_with), flags.device_and_renderer({"DEV": selected})
     # Only on these two does a default always mean the same renderer.
     if expected != actual and (":" in expected or expected in ("CPU", "QCOM") or not actual.startswith(f"{expected}:")):
         raise IntegrityError(path, f"it was built for another device or renderer; set DEV={expected}", expected, actual)
-    if shortfall := machine.cpu_shortfall(record.built.get("cpu")):
-        raise IntegrityError(path, shortfall, record.built["cpu"]["architecture"], machine.architecture())
+    if isinstance(record, Record) and record.built.cpu and (shortfall := machine.cpu_shortfall(record.built.cpu)):
+        raise IntegrityError(path, shortfall, record.built.cpu.architecture, machine.architecture())
 
 
-def _with_imported_tinygrad(recorded: recipe.Recipe) -> recipe.Recipe:
+def _with_imported_tinygrad(recorded: Recipe) -> Recipe:
     import tinygrad
 
     package = os.path.dirname(tinygrad.__file__)
@@ -128,15 +134,13 @@ def _with_imported_tinygrad(recorded: recipe.Recipe) -> recipe.Recipe:
     return recorded | {"tinygrad": recorded["tinygrad"] | {"files": others | imported}}
 
 
-def _judge(path: str, record: Record, digest: str, present: recipe.Recipe, in_lfs: bool = False) -> None:
+def _judge(path: str, record: AnyRecord, digest: str, present: Recipe, in_lfs: bool = False) -> None:
     name = os.path.basename(path)
     outputs = {other: verdict.Output(pinned) for other, pinned in record.outputs.items()}
     judged = verdict.judge(record, verdict.Facts(present, outputs | {name: verdict.Output(digest, in_lfs=in_lfs)}))
     if judged.ok:
         return
-    pair = (
-        (recipe.key(record.recipe), recipe.key(present))
-        if judged.state == verdict.STALE
-        else (record.outputs[name], digest)
-    )
-    raise IntegrityError(path, f"it is {judged.summary()}; install the release again", *pair)
+    expected, actual = record.outputs[name], digest
+    if judged.state is verdict.State.STALE:
+        expected, actual = recipe.key(_recorded_recipe(record)), recipe.key(present)
+    raise IntegrityError(path, f"it is {judged.summary()}; install the release again", expected, actual)

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from prebuilt.jobs import toolchain
+from prebuilt.children import toolchain
 
 SLICES = {"probability": slice(0, 1), "features": slice(1, None)}
 

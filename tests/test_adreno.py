@@ -8,9 +8,10 @@ import models
 import numpy as np
 import pytest
 
-from prebuilt.core import flags
-from prebuilt.inputs import tinygrad_tree
-from prebuilt.jobs.standalone import child_for
+from prebuilt.children.standalone import child_for
+from prebuilt.records import flags
+from prebuilt.scan import tinygrad_tree
+from prebuilt.tasks import compiling
 from prebuilt.worker.adreno import work_groups
 
 PICKLE = "models/m_tinygrad.pkl"
@@ -39,6 +40,7 @@ def test_the_pickle_refers_to_tinygrad_alone(crossed):
     assert not [text for text in strings if re.match("prebuilt|numpy|__main__", text) or str(crossed.root) in text]
 
 
+@pytest.mark.slow
 def test_equal_inputs_give_equal_bytes_in_another_folder_with_a_cold_cache(crossed):
     crossed.commit()
     clone = crossed.clone()
@@ -52,17 +54,16 @@ def replay(crossed, monkeypatch):
     monkeypatch.setenv("PREBUILT_CACHE", crossed.variables["PREBUILT_CACHE"])
 
     def run(data):
-        paths = {"source": crossed / "models/m.onnx", "metadata": crossed / "models/m_metadata.pkl"}
         package = tinygrad_tree.find_package(str(crossed / "tinygrad_repo"))
         with child_for("m", flags.parse(flags.PROFILES["qcom-ir3"]), package) as child:
-            output = crossed.write("tampered.pkl", data)
-            child.task(
-                "replay", "replay.replay", output=output, expected=None, input_shapes={}, all_outputs=False, **paths
-            )
+            paths = crossed / "models/m.onnx", crossed.write("tampered.pkl", data), crossed / "models/m_metadata.pkl"
+            with child.started("replay", compiling.REPLAY, compiling.Model(*paths)) as finish:
+                finish()
 
     return run
 
 
+@pytest.mark.slow
 def test_a_zeroed_or_swapped_weight_in_the_saved_file_fails_the_replay(crossed, replay):
     data = (crossed / PICKLE).read_bytes()
     replay(data)
@@ -93,6 +94,7 @@ def test_nothing_is_unpickled_unless_its_digest_passes(scripted):
     assert not (scripted / "ran").exists()
 
 
+@pytest.mark.slow
 def test_work_groups_from_a_table_are_an_input_and_used_where_legal(crossed):
     crossed.prebuilt("inspect", PICKLE, "--work-groups", "groups.json")
     table = json.loads((crossed / "groups.json").read_text())
@@ -115,6 +117,7 @@ def test_the_rule_gives_whole_groups_within_the_limit(size):
     assert group[0] * group[1] * group[2] <= 64
 
 
+@pytest.mark.slow
 def test_a_kernel_whose_threads_share_memory_is_replayed(crossed):
     """Even with NOLOCALS=1, tinygrad splits a long sum with few results among a group's threads."""
     nodes, weights = [("Mul", "x w", "product"), ("ReduceSum", "product axis", "y")], {"axis": [1]}

@@ -100,6 +100,7 @@ def test_the_device_is_checked_before_any_upload(tree, hub, device, message):
     assert message in refused(tree) and hub.uploads == 0
 
 
+@pytest.mark.slow
 def test_no_token_a_bad_one_and_a_rate_limit(tree, hub):
     ini = tree.home / "client.ini"
     good = ini.read_text()
@@ -118,6 +119,7 @@ def test_no_token_a_bad_one_and_a_rate_limit(tree, hub):
     assert kinds(hub) == ["compile", "inference"]
 
 
+@pytest.mark.slow
 def test_a_failed_job_gives_its_reason_and_url_and_keeps_the_old_files(tree, hub):
     tree.scons()
     tree.write("models/m.onnx", models.small(seed=1))
@@ -128,6 +130,7 @@ def test_a_failed_job_gives_its_reason_and_url_and_keeps_the_old_files(tree, hub
     assert kinds(hub) == ["compile", "inference", "compile", "compile", "inference"]
 
 
+@pytest.mark.slow
 def test_a_time_out_and_a_kill_lose_no_job(tree, hub):
     tree.declare(RULE % ", timeout=float(ARGUMENTS.get('seconds', 99))")
     hub.held = "compile"
@@ -143,6 +146,7 @@ def test_a_time_out_and_a_kill_lose_no_job(tree, hub):
     assert kinds(hub) == ["compile", "inference"] * 2
 
 
+@pytest.mark.slow
 def test_a_failed_gate_records_nothing_and_an_expired_dataset_is_replaced(tree, hub):
     hub.scale, hub.cpu_layers = 2, 1
     assert "does not agree with the reference on 16 samples" in refused(tree)
@@ -156,6 +160,7 @@ def test_a_failed_gate_records_nothing_and_an_expired_dataset_is_replaced(tree, 
     assert (kinds(hub), hub.uploads) == (["compile", "inference", "inference"], 3)
 
 
+@pytest.mark.slow
 def test_a_truncated_download(tree, hub):
     tree.declare(RULE % ", runtime='onnx'")
     for hub.truncating, message in (("link", "communication error"), ("file", "the download is truncated")):
@@ -165,6 +170,7 @@ def test_a_truncated_download(tree, hub):
     assert onnx.load(tree / "models/m_aihub.onnx") == models.small() and kinds(hub) == ["compile", "inference"]
 
 
+@pytest.mark.slow
 def test_the_steps_by_hand_from_a_config_file(tree, hub):
     tree.write(
         "settings/hub.toml",
@@ -209,6 +215,7 @@ def packed(**members):
     return data.getvalue()
 
 
+@pytest.mark.slow
 def test_a_model_from_an_archive_s3_or_a_training_job(tree, hub, tmp_path):
     def compile_from(*arguments, **options):
         return tree.prebuilt("aihub", "compile", *arguments, "--device=Phone", "--out-dir=fetched", **options)
@@ -241,6 +248,7 @@ def test_a_model_from_an_archive_s3_or_a_training_job(tree, hub, tmp_path):
     assert onnx.load(tree / "fetched/z.onnx") == models.small(3)
 
 
+@pytest.mark.slow
 def test_local_int8_is_gated_and_feeds_a_model(tree):
     tree.write("models/m.onnx", models.small())
     np.savez(tree / "calibration.npz", **models.small_inputs(64, seed=1))

@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
@@ -16,6 +17,7 @@ pickle.dump([int(open(sys.argv[2]).read()), helper.VALUE, tinygrad.VERSION], ope
 """
 
 
+@pytest.mark.slow
 def test_any_order(new_tree):
     class Tree(RuleBasedStateMachine):
         def __init__(self):

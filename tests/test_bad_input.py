@@ -171,7 +171,7 @@ def test_a_flag_whose_error_does_not_name_it_is_still_found(built):
 
 
 def test_a_refusal_of_the_flag_probe_does_not_hide_the_scripts_error(scripted):
-    refusing = "from prebuilt.core.errors import PrebuiltError\nraise PrebuiltError('the probe')"
+    refusing = "from prebuilt.errors import PrebuiltError\nraise PrebuiltError('the probe')"
     scripted.write("tinygrad_repo/tinygrad/__init__.py", refusing)
     scripted.write("helper.py", "raise ValueError('the script')")
     assert "failed: ValueError: the script" in scripted.refused()
@@ -181,3 +181,26 @@ def test_a_script_that_fails_for_its_own_reasons_blames_no_flag(scripted):
     scripted.write("helper.py", "raise SystemExit(3)")
     scripted.declare(WARP % ", flags='BEAM=2'")
     assert "rejects" not in scripted.refused()
+
+
+def test_a_flag_that_looks_like_a_digest_keeps_its_case(tree):
+    tree.scripted(f", flags='SEED={'AB' * 32}'").scons()
+    assert "warp: OK" in tree.prebuilt("verify")
+
+
+def test_a_bad_cache_limit_stops_the_build_before_it_starts(scripted):
+    assert "PREBUILT_CACHE_MB is '4G'" in scripted.refused(PREBUILT_CACHE_MB="4G")
+
+
+def test_flags_are_looked_for_whatever_the_trees_folder_is_called(new_tree):
+    tree = new_tree(name="autogen").scripted(", flags='BEAM=2'")
+    tree.write("tinygrad_repo/tinygrad/helpers.py", "NAME = 'BEAM'")
+    assert "does not read" not in tree.scons()
+
+
+def test_qualify_names_a_record_that_it_cannot_measure(scripted):
+    targets = ["models/m_tinygrad.pkl", "models/m_metadata.pkl"]
+    command = "python3 $SOURCE ${TARGETS[0]} && python3 $SOURCE ${TARGETS[1]}"
+    scripted.declare(f"env.PrebuiltCommand({targets}, 'compile.py', {command!r}, name='m')")
+    scripted.scons()
+    assert "no recorded model" in scripted.prebuilt("qualify", status=2)

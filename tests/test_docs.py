@@ -13,7 +13,7 @@ from test_forks import MODELS, NAME, SCRIPT, old_signature, write_old_record
 from workspace import PROJECT, QCOM_FLAGS
 
 from prebuilt.cli import main
-from prebuilt.core import flags
+from prebuilt.records import flags
 from prebuilt.tool import keywords
 
 PAGES = {path.stem: path.read_text() for path in [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]}
@@ -40,28 +40,33 @@ def reader(tree):
     return tree
 
 
+@pytest.mark.slow
 def test_from_the_tutorial_to_a_release(reader):
     follow(reader, "tutorial", "qualification", "releasing", CC=models.clang(reader))
     assert not (reader / f"models/{NAME}.onnx").exists()
 
 
+@pytest.mark.slow
 def test_int8(reader):
     follow(reader, "tutorial", "qualification", "aihub")
     assert f"{NAME}_int8" in reader.checks()
 
 
+@pytest.mark.slow
 def test_cross_compiling(reader):
     pytest.importorskip("tinymesa", reason="needs the qcom extra")
     follow(reader, "tutorial", "adreno")
     assert (reader / "groups.json").exists()
 
 
+@pytest.mark.slow
 def test_remote_builds(reader, tmp_path):
     with servers.sshd(tmp_path) as (_, variables):
         follow(reader, "tutorial", "remote", **variables)
     assert any((tmp_path / ".cache/scons-prebuilt/received").iterdir())
 
 
+@pytest.mark.slow
 def test_migrating_and_the_workflow(tree):
     """No device is here to make the fork's pickle, so it is an object with a captured JIT's interface."""
     shapes = {"calib": ((1, 3), "f"), "input_img": ((1, 256), "B")}

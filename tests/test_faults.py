@@ -10,7 +10,9 @@ import pytest
 from workspace import WARP
 
 from prebuilt.cli.main import main
-from prebuilt.core import check_file, digests, stage
+from prebuilt.records import record, stage
+from prebuilt.records.built import Built
+from prebuilt.storage import digests
 
 SABOTEUR = Path(__file__).with_name("saboteur.py")
 SABOTAGE = f"import runpy\nrunpy.run_path({str(SABOTEUR)!r})"
@@ -36,6 +38,7 @@ def verifies(tree, monkeypatch, *arguments):
 
 @pytest.mark.parametrize("how", ["kill", "full"])
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow
 def test_a_fault_at_every_file_operation_of_a_build(tree, monkeypatch, rule, how):
     """The staged build also changes the outputs' form, so that there are files to remove."""
     tree.write("data.txt", "old")
@@ -68,6 +71,7 @@ def test_a_fault_at_every_file_operation_of_a_build(tree, monkeypatch, rule, how
 
 
 @pytest.mark.parametrize("how", ["kill", "full"])
+@pytest.mark.slow
 def test_a_fault_at_every_file_operation_of_an_unpack(scripted, new_tree, monkeypatch, how):
     car, states = new_tree(), []
     for version, options in (("old", []), ("new", ["--chunk-over=0.00005"])):
@@ -94,8 +98,8 @@ def test_files_are_flushed_before_the_journal_and_folders_before_the_record(tmp_
     monkeypatch.setattr(os, "replace", lambda old, new: events.append(f"rename {Path(new).name}") or replace(old, new))
     with stage.held(tmp_path / "models", "m", pause=pytest.fail) as staged:
         (staged.out / "m.pkl").write_bytes(b"x")
-        record = check_file.new_record("m", {"outputs": ["m.pkl"]}, {"m.pkl": digests.sha256(b"x")}, {}, {"root": "."})
-        staged.install(record, print)
+        outputs = {"m.pkl": digests.sha256(b"x")}
+        staged.install(record.new("m", {"outputs": ["m.pkl"]}, outputs, Built(), record.Layout(".")), print)
     assert events == [
         *("flush m.pkl", "flush out", "flush next.json"),
         *("flush .journal.json.partial", "rename journal.json", "flush .prebuilt-stage-m", "flush models"),
@@ -103,6 +107,7 @@ def test_files_are_flushed_before_the_journal_and_folders_before_the_record(tmp_
     ]
 
 
+@pytest.mark.slow
 def test_an_interrupted_install_does_not_overwrite_a_later_checkout(scripted):
     scripted.declare(SABOTAGE, WARP % "")
     scripted.scons()
@@ -119,6 +124,7 @@ def test_an_interrupted_install_does_not_overwrite_a_later_checkout(scripted):
 
 
 @pytest.mark.parametrize(("names", "runs"), [(range(16), 16), ([0, 0], 1)], ids=["16 models", "one model"])
+@pytest.mark.slow
 def test_builds_at_once_lose_no_record_and_compile_nothing_twice(scripted, names, runs):
     scripted.write("helper.py", "import time\ntime.sleep(1)\nVALUE = 1\n")
     rule = "env.PrebuiltCommand(f'models/m{ARGUMENTS[\"n\"]}.pkl', 'compile.py', 'python3 $SOURCE $TARGET')"

@@ -13,6 +13,9 @@ import pytest
 import SCons
 from workspace import PROJECT, QCOM_FLAGS, pointer
 
+from prebuilt.records import record
+from prebuilt.records.built import Built
+
 MODELS = "selfdrive/modeld/models"
 SCRIPT = "selfdrive/modeld/prebuilt_models.py"
 NAME = "dmonitoring_model"
@@ -106,6 +109,7 @@ def test_an_old_record_cannot_vouch_for_no_tinygrad_or_for_external_weights(vect
     assert "tinygrad_repo is missing" in vector.prebuilt("verify", status=1)
 
 
+@pytest.mark.slow
 def test_our_record_carries_the_old_signature_and_refresh_renews_it(fork):
     fork.scons()
     assert fork.checks(MODELS)[NAME]["signature"] == old_signature(fork, "DEV=CPU")
@@ -190,7 +194,7 @@ def test_the_lines_that_init_prints_work_from_a_vendored_copy_alone(vector, pref
     vector.write("SConstruct", f"env = Environment(tools=[])\nSConscript('{prefix}selfdrive/modeld/SConscript', 'env')")
     vector.commit()
     vector.write(".gitignore", "\n".join(["*.pkl*", "prebuilt", *printed[3:]]))
-    kept = (f"{prefix}{MODELS}/{NAME}_tinygrad.pkl", "site_scons/prebuilt/core/recipe.py")
+    kept = (f"{prefix}{MODELS}/{NAME}_tinygrad.pkl", "site_scons/prebuilt/records/recipe.py")
     vector.git("check-ignore", "--no-index", *kept, status=1)
 
     venv.create(vector.home / "bare", symlinks=True)
@@ -240,3 +244,10 @@ def test_the_merge_driver_joins_records_by_model(scripted, theirs):
     assert sorted(scripted.checks()) == sorted({"a", theirs})
     assert ("both branches changed a" in output) == (theirs == "a")
     scripted.prebuilt("verify")
+
+
+def test_init_proposes_no_model_for_an_int8_record(vector):
+    recipe = {"outputs": ["m_int8.onnx"], "quantize": {"version": 1}}
+    entry = record.new("m_quantize", recipe, {"m_int8.onnx": "1" * 64}, Built(), record.Layout(".")).entry()
+    vector.write_checks(vector.checks(MODELS) | {"m_quantize": entry}, MODELS)
+    assert "m_quantize" not in vector.prebuilt("init")

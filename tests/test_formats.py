@@ -7,8 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from prebuilt.core import check_file, checksums, receipts
+from prebuilt.qualify import evidence
 from prebuilt.qualify.samples import SampleSet
+from prebuilt.records import check_file
+from prebuilt.scan.declaration import as_recorded
+from prebuilt.storage import checksums
+from prebuilt.storage.digests import Digests
 
 FORMATS = Path(__file__).with_name("formats")
 SAVED_AS = {
@@ -44,10 +48,10 @@ def test_a_signed_release_unpacks(stored):
 
 def open_model(stored):
     record = check_file.in_folder(stored / "model").get("m")
-    summaries = {kind: receipts.summarise(str(stored / "model" / pin["file"])) for kind, pin in record.receipts.items()}
-    assert record.is_sealed() and not any(receipts.binding_fault(k, each, record) for k, each in summaries.items())
-    assert (summaries["agreement"]["faults"], summaries["pilot"]["result"]) == ([], "more samples needed")
-    assert summaries["agreement"]["samples"]["digest"] == SampleSet(stored / "samples").digest
+    faults, summaries = evidence.gather(as_recorded(stored / "model", record), record, stored / "model", Digests())
+    assert record.is_sealed() and not faults
+    assert (summaries["agreement"].faults, summaries["pilot"].result) == ([], "more samples needed")
+    assert summaries["agreement"].samples.digest == SampleSet(stored / "samples").digest
     return record, summaries
 
 

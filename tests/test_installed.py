@@ -40,6 +40,7 @@ def source_copy(tree):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout(tree, origin):
     source = source_copy(tree)
     if origin == "wheel":

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,12 +20,15 @@ from hypothesis import strategies as st
 from test_formats import FORMATS
 from test_storage_forms import OUT_OF_BAND
 
+from prebuilt import machine
 from prebuilt.cli.main import main
-from prebuilt.core import checksums, documents, files, flags, pickles, receipts, recipe
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs import onnx
+from prebuilt.errors import PrebuiltError
+from prebuilt.qualify import evidence
 from prebuilt.qualify.samples import SampleSet
+from prebuilt.records import flags, recipe
 from prebuilt.release import archive
+from prebuilt.scan import onnx
+from prebuilt.storage import checksums, documents, files, pickles, typed
 
 fuzz = settings(
     max_examples=int(os.environ.get("FUZZ", 100)),
@@ -179,7 +183,7 @@ def test_fuzz_onnx(tmp_path, data):
 @given(st.one_of(damaged(OUT_OF_BAND), *(damaged(pickle.dumps({"QCOM": [slice(1), 2.0]}, n)) for n in (0, 4))))
 def test_fuzz_pickles(data):
     with refusing():
-        assert pickles.survey(io.BytesIO(data)) in ("", *flags.DEVICES, flags.IR3)
+        assert pickles.survey(io.BytesIO(data)) in ("", *machine.DEVICES, flags.IR3)
 
 
 @fuzz
@@ -188,7 +192,7 @@ def test_fuzz_text(document, listing, text):
     with refusing():
         assert documents.canonical(documents.parse(document, "place"))
     with refusing():
-        assert all(map(documents.is_digest, checksums.parse(listing, "place").values()))
+        assert all(re.fullmatch("[0-9a-f]{64}", each) for each in checksums.parse(listing, "place").values())
     with refusing():
         assert flags.target(flags.parse(f"DEV={text}")) is not None
 
@@ -226,7 +230,7 @@ def test_fuzz_check_files(stored, capsys, folder, data):
 def test_fuzz_receipts(tmp_path, kind, data):
     (tmp_path / "r.json").write_text(json.dumps(data.draw(altered(saved(f"model/m_{kind}.json")))))
     with refusing():
-        assert isinstance(receipts.summarise(str(tmp_path / "r.json"))["faults"], list)
+        assert isinstance(evidence.summarise(str(tmp_path / "r.json")).faults, list)
 
 
 @fuzz
@@ -242,9 +246,9 @@ def test_a_number_that_no_float_holds_is_refused(tmp_path, number):
     text = (FORMATS / "1/model/m_pilot.json").read_text()
     (tmp_path / "r.json").write_text(text.replace('"error": 0.002', f'"error": {number}'))
     with pytest.raises(PrebuiltError, match=r"r\.json: .*number"):
-        receipts.summarise(str(tmp_path / "r.json"))
+        evidence.summarise(str(tmp_path / "r.json"))
 
 
 def test_a_name_too_long_for_a_file_is_refused():
     with pytest.raises(PrebuiltError, match="must be a file name"):
-        documents.check_shape("x" * 256, documents.FileName, "place")
+        typed.parse(typed.FileName, "x" * 256, "place")

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from prebuilt.core import agreement, pilot, receipts
-from prebuilt.qualify import report
+from prebuilt.qualify import agreement, pilot, receipts, report
 from prebuilt.qualify.figures import Figures
+from prebuilt.records.built import RanOn
+from prebuilt.records.record import ReceiptKind
+from prebuilt.storage.digests import sha256
+from prebuilt.storage.documents import canonical
 
 AGREEMENT = "env.PrebuiltModel('models/m.onnx', qualify='agreement'%s)"
 RECEIPT = "models/m_agreement.json"
@@ -77,6 +80,7 @@ _FAULTS = {
 
 
 @pytest.mark.parametrize("fault", _FAULTS)
+@pytest.mark.slow
 def test_a_faulty_pickle_is_refused_and_the_old_files_kept(qualified, fault):
     after, before = _FAULTS[fault]
     source = (qualified / "tinygrad_repo/tinygrad/nn/onnx.py").read_text()
@@ -97,7 +101,7 @@ def test_a_receipt_that_is_missing_copied_or_edited_is_refused(qualified):
 
     def refusal(receipt, repin=False):
         qualified.write(RECEIPT, json.dumps(receipt))
-        checks["m"]["prebuilt"]["receipts"]["agreement"]["sha256"] = receipts.digest(receipt if repin else good)
+        checks["m"]["prebuilt"]["receipts"]["agreement"]["sha256"] = sha256(canonical(receipt if repin else good))
         qualified.write_checks(checks)
         return qualified.prebuilt("verify", status=1)
 
@@ -114,6 +118,7 @@ def test_a_receipt_that_is_missing_copied_or_edited_is_refused(qualified):
     qualified.prebuilt("verify")
 
 
+@pytest.mark.slow
 def test_saved_references_qualify_a_release_and_are_tied_to_their_model(qualified):
     model = (qualified / "models/m.onnx").read_bytes()
     (qualified / "models/m.onnx").unlink()
@@ -123,6 +128,7 @@ def test_saved_references_qualify_a_release_and_are_tied_to_their_model(qualifie
     assert "running onnxruntime" in qualified.scons()
 
 
+@pytest.mark.slow
 def test_a_cross_build_agrees_through_its_twins_which_never_pass_a_pilot(crossed):
     np.savez(crossed / "real.npz", **models.small_inputs(30))
     crossed.prebuilt("qualify", "--samples=real.npz")
@@ -131,6 +137,7 @@ def test_a_cross_build_agrees_through_its_twins_which_never_pass_a_pilot(crossed
     assert "on the target hardware" in crossed.prebuilt("package", "--production", "--out=out.tar.gz", status=1)
 
 
+@pytest.mark.slow
 def test_pilots_and_the_production_gate(qualified):
     def package(status):
         return qualified.prebuilt("package", "--production", "--out=../first.tar.gz", status=status)
@@ -168,10 +175,11 @@ def test_large_features_cannot_hide_a_probability_nor_a_small_bound_a_constant()
     features = np.random.default_rng(0).normal(0, 100, (8, 512))
     slices = {"p": slice(0, 1), "features": slice(1, None)}
     wrong = figures_of([([0.55, *row], [0.5, *row]) for row in features], slices)
-    terms = {"samples": {"count": 8}, "thresholds": {}, "precision": "float16"}
-    assert [fault[:2] for fault in agreement.faults(terms | {"slices": wrong})] == ["p:"]
+    assert [fault[:2] for fault in agreement.faults(agreement.Comparison(wrong, 8, "float16", {}))] == ["p:"]
     stuck = figures_of([([0.5, *row], [0.5 + 0.004 * (-1) ** n, *row]) for n, row in enumerate(features)], slices)
-    assert agreement.faults(terms | {"slices": stuck}) == ["p: constant, where the reference varies"]
+    assert agreement.faults(agreement.Comparison(stuck, 8, "float16", {})) == [
+        "p: constant, where the reference varies"
+    ]
     with pytest.raises(Exception, match="the slice q is missing"):
         figures_of([([1.0], [1.0])], {"q": slice(1, 3)})
 
@@ -180,28 +188,26 @@ def pilot_receipt(count=60, slowdown=1.0, noise=0.02, error=1e-5, synthetic=Fals
     random = np.random.default_rng(1)
     rows = random.normal(size=(count, 4))
     runs = {
-        side: {
-            "ran_on": "target",
-            "error": [worst] * count,
-            "milliseconds": list(time * random.lognormal(0, noise, count)),
-        }
+        side: receipts.Run(RanOn.TARGET, list(time * random.lognormal(0, noise, count)), [worst] * count)
         for side, time, worst in (("candidate", 14 * slowdown, error), ("baseline", 14, 1e-5))
     }
-    common = {"kind": "pilot", "rule": 1, "key": "0" * 64, "precision": "float32", "thresholds": {}, "ran_on": "target"}
     slices = figures_of(zip(rows, rows, strict=True), {name: slice(0, 1)})
-    return common | runs | {"samples": {"count": count, "synthetic": synthetic}, "slices": slices}
+    samples = receipts.Samples("0" * 64, count, synthetic)
+    return receipts.Receipt(
+        1, ReceiptKind.PILOT, 1, "0" * 64, {}, samples, {}, "float32", {}, RanOn.TARGET, slices, **runs
+    )
 
 
 @pytest.mark.parametrize(
     ("change", "result"),
     [
-        ({}, pilot.PASS),
-        ({"slowdown": 300 / 14}, pilot.FAIL),
-        ({"error": 9e-4}, pilot.FAIL),
-        ({"slowdown": 1.1, "noise": 0.5}, pilot.MORE),
-        ({"count": 29}, pilot.MORE),
-        ({"synthetic": True}, pilot.MORE),
-        ({"synthetic": True, "slowdown": 2}, pilot.FAIL),
+        ({}, "pass"),
+        ({"slowdown": 300 / 14}, "fail"),
+        ({"error": 9e-4}, "fail"),
+        ({"slowdown": 1.1, "noise": 0.5}, "more samples needed"),
+        ({"count": 29}, "more samples needed"),
+        ({"synthetic": True}, "more samples needed"),
+        ({"synthetic": True, "slowdown": 2}, "fail"),
     ],
 )
 def test_the_pilot_rule(change, result):
@@ -209,10 +215,11 @@ def test_the_pilot_rule(change, result):
 
 
 def test_names_from_the_model_stay_text_in_the_report():
-    page = report.page("<b>", pilot_receipt(name="<script>alert(1)</script>"))
+    page = report.page("<b>", pilot_receipt(name="<script>alert(1)</script>"), [14.0])
     assert "<script" not in page and "&lt;script&gt;" in page and '<h1 class="">&lt;b&gt;' in page
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_from_100_to_1000_samples(tree):
     inputs, outputs = {"img": (TensorProto.FLOAT, [1, 50_000])}, {"y": (TensorProto.FLOAT, [1, 50_000])}
     tree.write("models/m.onnx", models.graph([("Sqrt", "img", "y")], inputs, outputs))
@@ -223,3 +230,11 @@ def test_memory_stays_flat_from_100_to_1000_samples(tree):
         np.savez(tree / "real.npz", img=np.random.default_rng(0).random((count, 50_000), dtype=np.float32))
         peaks.append(tree.peak_megabytes("qualify", "--samples=real.npz"))
     assert peaks[1] - peaks[0] < 15
+
+
+def test_an_int8_model_is_held_to_the_int8_limit_under_float16_too(tree):
+    nodes = [("QuantizeLinear", "x scale", "small"), ("DequantizeLinear", "small scale", "y")]
+    tree.write("models/m.onnx", models.graph(nodes, {"x": (1, [8])}, {"y": (1, [8])}, {"scale": np.float32(0.01)}))
+    tree.declare(AGREEMENT % ", flags='FLOAT16=1'")
+    tree.scons()
+    assert json.loads((tree / RECEIPT).read_text())["precision"] == "int8"

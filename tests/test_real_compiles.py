@@ -31,6 +31,7 @@ def test_the_pickle_and_its_metadata_meet_the_contract(built):
     assert {name: each["device"] for name, each in jit["inputs"].items()} == {"input_img": "CPU", "calib": "NPY"}
 
 
+@pytest.mark.slow
 def test_the_example_builds_and_agrees(tree):
     for name in ("examples", "site_scons"):
         shutil.copytree(PROJECT / name, tree / name, ignore=shutil.ignore_patterns("models"))
@@ -69,6 +70,7 @@ def test_several_outputs_return_the_first_with_a_notice(tree):
     assert metadata(tree)["output_slices"] == {"part": slice(0, None)}
 
 
+@pytest.mark.slow
 def test_all_outputs_and_set_dimensions(tree):
     tree.write("models/m.onnx", two_outputs())
     tree.declare("env.PrebuiltModel('models/m.onnx', outputs='all', input_shapes={'x': (2, 5)})")
@@ -81,6 +83,7 @@ def test_all_outputs_and_set_dimensions(tree):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="uses tinygrad's x86 renderer")
+@pytest.mark.slow
 def test_the_devices_graph_rewrites_on_the_cpu(tree):
     tree.write("models/m.onnx", models.small(slices=None))
     tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom', flags='DEV=CPU:X86')")
@@ -117,12 +120,14 @@ def test_the_hosts_own_scripts(built):
         ("", "out = out.cast('float16')", "is float16 (1, 16), expected float32"),
     ],
 )
+@pytest.mark.slow
 def test_the_replay_check_refuses_a_jit_that_computes_wrongly(built, before, after, message):
     with_host_scripts(built, before, after)
     output = built.refused()
     assert "the replay check failed" in output and message in output
 
 
+@pytest.mark.slow
 def test_a_result_that_depends_on_unsaved_memory_is_refused(built):
     with_host_scripts(built, after="out = out + zeros")
     script = (built / "compile3.py").read_text()
@@ -131,6 +136,7 @@ def test_a_result_that_depends_on_unsaved_memory_is_refused(built):
     assert "NaN or infinity" in built.refused()
 
 
+@pytest.mark.slow
 def test_metadata_that_does_not_describe_the_pickle_is_refused(built):
     with_host_scripts(built)
     built.write("shapes.py", models.HOST_SHAPES.replace("(1, 3)", "(1, 4)"))
@@ -153,6 +159,7 @@ def test_an_input_that_tinygrad_would_freeze_is_refused(tree, shape, message):
     assert message in tree.refused()
 
 
+@pytest.mark.slow
 def test_an_argument_from_only_the_shape_or_type_of_an_input_is_fine(tree):
     nodes = [
         ("Shape", "x", "shape"),
@@ -169,6 +176,7 @@ def test_an_argument_from_only_the_shape_or_type_of_an_input_is_fine(tree):
     models.assert_agrees(tree, "models/m", {"x": np.arange(4, dtype=np.float32)})
 
 
+@pytest.mark.slow
 def test_new_weights_lower_nothing_and_a_cold_or_rotten_cache_gives_the_same_bytes(built):
     built.write("models/m.onnx", models.small(seed=5))
     assert "; 0 lowered" in built.scons()
@@ -187,12 +195,14 @@ def test_a_changed_layer_lowers_only_its_kernel(built):
     assert "; 1 lowered" in built.scons()
 
 
+@pytest.mark.slow
 def test_doctor_says_what_can_be_built(tree):
     rows = {line[:18].strip(): line[18:] for line in tree.prebuilt("doctor").splitlines()}
     assert rows["profile cpu"].startswith("yes") and "clang" in rows["profile cpu"]
     assert rows["profile qcom"] == "no: this machine has no QCOM GPU"
 
 
+@pytest.mark.slow
 def test_the_llvm_profile_builds_or_says_what_to_install_and_doctor_knows_which(built):
     built.declare("env.PrebuiltModel('models/m.onnx', profile='llvm')")
     verdict = built.prebuilt("doctor").partition("profile llvm")[2].split()[0]

@@ -14,8 +14,8 @@ import pytest
 from test_storage_forms import OUT_OF_BAND
 from workspace import WARP
 
-from prebuilt.core import checksums, digests, files
 from prebuilt.release import archive
+from prebuilt.storage import checksums, digests, files
 
 SHIPPED = [
     "SHA256SUMS",
@@ -162,6 +162,7 @@ def test_signers(source):
     assert "it is not signed" in source.prebuilt("verify", "car", "--signers=key.signers", status=1)
 
 
+@pytest.mark.slow
 def test_the_builder_gives_the_same_bytes_and_follows_its_records(source):
     declared = (source / "SConstruct").read_text()
     source.write("SConstruct", declared + "env.PrebuiltRelease('dist/again.tar.gz', nodes, sign='key')\n")
@@ -173,6 +174,7 @@ def test_the_builder_gives_the_same_bytes_and_follows_its_records(source):
     assert "packaging" in source.scons()
 
 
+@pytest.mark.slow
 def test_a_folder_release_in_chunks_replaces_only_a_release(source):
     source.write(
         "SConstruct", (source / "SConstruct").read_text() + "env.PrebuiltRelease('out', nodes, chunk_over=0.02)"
@@ -230,6 +232,7 @@ def test_strip(source):
     assert "compile.py changed" in source.prebuilt("verify", status=1)
 
 
+@pytest.mark.slow
 def test_strip_drops_a_generated_model_whose_own_record_vouches_for_it(built):
     (built / "models/m.onnx").rename(built / "weights.bin")
     built.declare(

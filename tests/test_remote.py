@@ -58,6 +58,7 @@ def hanging(tree):
 
 
 @pytest.mark.parametrize("route", ["device", "pool"])
+@pytest.mark.slow
 def test_a_real_model_is_built_and_qualified_there_and_new_weights_send_only_themselves(
     request, route, built, tmp_path
 ):
@@ -118,6 +119,7 @@ def test_a_rotten_file_in_the_far_cache_is_sent_again(scripted, device, tmp_path
 
 
 @pytest.mark.parametrize("victim", ["sshd", "Ctrl-C", "scons"])
+@pytest.mark.slow
 def test_a_dropped_link_ends_the_far_job_and_loses_nothing(scripted, device, tmp_path, victim):
     server, variables = device
     scripted.scons()
@@ -138,6 +140,7 @@ def test_a_dropped_link_ends_the_far_job_and_loses_nothing(scripted, device, tmp
     assert scripted.compiled(**variables) == ["warp"]
 
 
+@pytest.mark.slow
 def test_a_lost_workers_job_runs_elsewhere_and_no_capable_worker_is_an_error(scripted, pool):
     workers, variables = pool
     started = hanging(scripted)
@@ -152,6 +155,7 @@ def test_a_lost_workers_job_runs_elsewhere_and_no_capable_worker_is_an_error(scr
     assert "no worker offers QCOM; start one with" in scripted.refused("--prebuilt-replace", **variables)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_job_in_the_pool(scripted, pool):
     started = hanging(scripted)
     with scripted.start_scons(**pool[1]) as scons:

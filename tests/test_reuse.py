@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import time
 
 import models
 import onnx
@@ -75,8 +74,10 @@ def test_the_compile_runs_the_edited_source_and_not_old_bytecode(scripted):
 
 
 def test_a_remembered_digest_does_not_hide_an_edit(scripted):
+    """Digests of young files are not remembered, so this tree's clock is a minute ahead."""
+    later = "import time\nenv.fs.Top.attributes.prebuilt.digests.clock = lambda: time.time_ns() + 60 * 10**9"
+    scripted.declare(later, WARP % "")
     scripted.scons()
-    time.sleep(2.1)  # digests of younger files are not remembered
     scripted.scons()
     assert any((scripted.home / "cache/stat").iterdir())
     scripted.edit_in_disguise("data.txt", b"one", b"two")
@@ -171,6 +172,7 @@ def test_a_new_module_that_changes_an_import_is_noticed(scripted):
     assert "tuning.py is new" in scripted.prebuilt("verify", status=1)
 
 
+@pytest.mark.slow
 def test_external_data_and_the_metadata_script_are_inputs_of_a_real_model(tree):
     (tree / "models").mkdir()
     onnx.save(models.small(), tree / "models/m.onnx", save_as_external_data=True, location="m.data", size_threshold=500)

@@ -9,7 +9,7 @@ import models
 import pytest
 from workspace import WARP, pointer, wait_for
 
-from prebuilt.core import files, pickles
+from prebuilt.storage import files, pickles
 
 SIZED = "import pickle, sys\npickle.dump(bytes(int(open(sys.argv[2]).read()) << 20), open(sys.argv[1], 'wb'))"
 

@@ -8,6 +8,9 @@ import pytest
 import servers
 from workspace import WARP
 
+from prebuilt.storage.urls import redacted
+from prebuilt.stores.shared import Http
+
 
 @pytest.fixture(params=["folder", "http", "s3"])
 def store(request, tmp_path):
@@ -23,6 +26,7 @@ def store(request, tmp_path):
             yield {"PREBUILT_STORE": "s3://models/builds", **variables}
 
 
+@pytest.mark.slow
 def test_a_second_clone_gets_a_real_model_with_no_compile(built, store):
     built.write("models/m.onnx", models.small(seed=2))
     built.declare("env.PrebuiltModel('models/m.onnx', qualify='agreement')")
@@ -37,6 +41,7 @@ def test_a_second_clone_gets_a_real_model_with_no_compile(built, store):
     assert "s3cret" not in pushed + fetched + json.dumps(clone.checks())
 
 
+@pytest.mark.slow
 def test_two_racing_uploads_leave_one_whole_build(scripted, store):
     scripted.write("helper.py", "import os\nVALUE = os.urandom(1 << 20)\n")
     scripted.commit()
@@ -79,6 +84,7 @@ def test_a_bad_entry_is_a_miss_with_a_reason_and_a_push_mends_it(pushed, damage)
     assert second.runs() == 0
 
 
+@pytest.mark.slow
 def test_signers_make_other_entries_misses(pushed):
     for name in ("ours", "theirs"):
         pushed.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", pushed.home / name)
@@ -120,3 +126,13 @@ def test_the_local_caches_have_limits(scripted):
     scripted.prebuilt("store", "gc", "--max-mb=0")
     assert "store          0 files" in scripted.prebuilt("store", "info")
     scripted.prebuilt("verify")
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:1/a?who=me@127.0.0.2", "http://u:p@127.0.0.1:1/a#me@127.0.0.2"])
+def test_an_at_sign_later_in_the_address_does_not_change_its_host(url):
+    assert Http(url).base == redacted(url) == "http://127.0.0.1:1/a"
+
+
+def test_an_at_sign_in_the_path_stays_and_a_password_with_a_slash_is_never_shown():
+    assert Http("http://127.0.0.1:1/me@127.0.0.2").base == "http://127.0.0.1:1/me@127.0.0.2"
+    assert "s3" not in redacted("http://user:s3/cret@127.0.0.1/a")

@@ -7,9 +7,9 @@ import shutil
 import pytest
 from workspace import QCOM_FLAGS, WARP, pointer
 
-from prebuilt.core import machine
+from prebuilt import machine
 
-AS_A_DEVICE = "from prebuilt.core import machine\nmachine.DEVICE_MARKER = 'SConstruct'\n"
+AS_A_DEVICE = "from prebuilt import machine\nmachine.DEVICE_MARKER = 'SConstruct'\n"
 
 
 @pytest.fixture

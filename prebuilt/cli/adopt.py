@@ -8,13 +8,18 @@ import argparse
 import os
 from collections.abc import Iterator
 
+from prebuilt import kinds
+from prebuilt.build import adopt
+from prebuilt.children.console import Console
 from prebuilt.cli import options
-from prebuilt.core import check_file, files, flags, recipe
-from prebuilt.core.digests import Digests
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs.declaration import Declaration, from_record, standard_model
-from prebuilt.jobs import adopt
-from prebuilt.jobs.console import Console
+from prebuilt.errors import PrebuiltError
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.records import check_file, flags
+from prebuilt.records.record import Record
+from prebuilt.scan.declaration import Declaration
+from prebuilt.storage import files
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.declarations import from_record, standard_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     declarations = list(_declarations(arguments))
     if not declarations:
         raise PrebuiltError(
-            f"no record under {', '.join(arguments.paths)}; to record hand-built pickles, name the .onnx file"
+            f"no record under {', '.join(arguments.paths)}", "to record hand-built pickles, name the .onnx file"
         )
     for declaration in declarations:
         try:
@@ -61,7 +66,7 @@ def _declarations(arguments: argparse.Namespace) -> Iterator[Declaration]:
         for found in check_file.find(path):
             folder = os.path.dirname(os.path.realpath(found))
             for record in check_file.CheckFile(found).records():
-                if not record.ours:
+                if not isinstance(record, Record):
                     yield model(folder, record.name)
-                elif recipe.is_model(record.recipe) or not arguments.refresh:
+                elif isinstance(kinds.spec_of(record.recipe), ModelSpec) or not arguments.refresh:
                     yield from_record(folder, record)

@@ -1,18 +1,20 @@
-"""Builds one declaration from the command line, as scons would."""
+"""What `quantize` and `aihub` share: their options, and building one declaration as scons would."""
 
 import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from prebuilt.build.build import Build, Options
+from prebuilt.build.executor import Local
+from prebuilt.children.console import Console
 from prebuilt.cli import options
-from prebuilt.core import recipe
-from prebuilt.core.digests import Digests
-from prebuilt.core.documents import Json
-from prebuilt.inputs.declaration import Declaration, name_in_tree
-from prebuilt.jobs.build import Build, Options
-from prebuilt.jobs.console import Console
+from prebuilt.kinds import Spec
+from prebuilt.kinds.derived import Derived, Keywords
+from prebuilt.records import recipe
+from prebuilt.records.recipe import Role
+from prebuilt.scan.declaration import Declaration, name_in_tree
+from prebuilt.storage.digests import Digests
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_thresholds(parser)
 
 
-def given_values(arguments: argparse.Namespace) -> Json:
+def given_keywords(arguments: argparse.Namespace) -> dict[str, object]:
     paths = {part: getattr(arguments, part) for part in ("calibration", "samples", "out_dir")}
     return recipe.without_defaults(
-        {part: path and os.path.abspath(path) for part, path in paths.items()}
-        | {
+        {
+            **{part: path and os.path.abspath(path) for part, path in paths.items()},
             "input_name": arguments.input_name,
             "input_specs": options.shapes(arguments),
             "thresholds": options.thresholds(arguments),
@@ -36,14 +38,16 @@ def given_values(arguments: argparse.Namespace) -> Json:
     )
 
 
-def declare(kind: Callable[..., Declaration], model: Path, values: Json) -> Declaration:
+def declare(read: Callable[[str, Keywords], Derived], model: Path, given: Keywords) -> tuple[Declaration, Spec]:
     """Names are from the nearest SConstruct above the model, so that the same SConscript line reuses the build."""
     tops = (folder for folder in model.resolve().parents if (folder / "SConstruct").is_file())
     root = str(next(tops, model.resolve().parent))
-    declaration = kind(model.stem, values, root, values.get("out_dir") or model.parent, os.path.abspath)
-    return declaration._replace(named={name_in_tree(root, str(model)): "onnx"} | declaration.named)
+    names = {part: name_in_tree(root, str(given[part])) for part in ("calibration", "samples") if given.get(part)}
+    derived = read(model.stem, {**given, **names})
+    declaration = derived.declaration(root, str(given.get("out_dir") or model.parent))
+    return declaration._replace(named={name_in_tree(root, str(model)): Role.ONNX, **declaration.named}), derived.spec
 
 
-def build(declaration: Declaration, make_job: Callable[..., Any], console: Console) -> None:
-    Build(declaration, Options(make_job, strict=True), Digests(), console).run()
-    print(os.path.relpath(os.path.join(declaration.folder, declaration.outputs[0])))
+def build(declaration: Declaration, spec: Spec, console: Console) -> None:
+    Build(declaration, spec, Options(Local(), strict=True), Digests(), console).run()
+    print(os.path.relpath(os.path.join(declaration.folder, spec.outputs[0])))

@@ -4,14 +4,15 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from prebuilt.core import recipe
-from prebuilt.core.check_file import Record
-from prebuilt.core.digests import Digests
-from prebuilt.core.errors import PrebuiltError, UsageError
-from prebuilt.core.protocol import is_release
-from prebuilt.inputs.assess import Assessment
-from prebuilt.inputs.tree import assess_tree
+from prebuilt import kinds
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.protocol import is_release
+from prebuilt.records.record import AnyRecord
 from prebuilt.release import archive, contents
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.assess import Assessment
+from prebuilt.verify.tree import assess_tree
 
 
 def one_model(path: str) -> Assessment:
@@ -19,7 +20,7 @@ def one_model(path: str) -> Assessment:
 
 
 @contextlib.contextmanager
-def baseline_of(path: str, candidate: Record, tinygrad: str | None) -> Iterator[tuple[Assessment, Record]]:
+def baseline_of(path: str, candidate: AnyRecord, tinygrad: str | None) -> Iterator[tuple[Assessment, AnyRecord]]:
     """The released build of the same model for the same target, verified on its own tinygrad."""
     with contents.opened(path) as (folder, members):
         is_shipped = archive.is_archive(path) or is_release(folder)
@@ -28,9 +29,9 @@ def baseline_of(path: str, candidate: Record, tinygrad: str | None) -> Iterator[
         same_name = [each for each in same_target if each.declaration.name == candidate.name]
         chosen = _only(same_name or same_target, path, f" for {candidate.target}")
         if not chosen.verdict.ok or not chosen.record:
-            raise PrebuiltError(f"the baseline {path} is {chosen.verdict.summary()}; name one that verifies")
+            raise PrebuiltError(f"the baseline {path} is {chosen.verdict.summary()}", "name one that verifies")
         if not chosen.package:
-            raise UsageError(f"the baseline {path} holds no tinygrad; name its own with --baseline-tinygrad DIR")
+            raise UsageError(f"the baseline {path} holds no tinygrad", "name its own with --baseline-tinygrad DIR")
         yield chosen, chosen.record
 
 
@@ -44,12 +45,12 @@ def _in_tree(path: str, tinygrad: str | None) -> list[Assessment]:
 
 
 def _only(assessments: list[Assessment], path: str, qualifier: str = "") -> Assessment:
-    found = [each for each in assessments if each.declaration.outputs == recipe.model_outputs(each.declaration.name)]
+    found = [each for each in assessments if isinstance(kinds.spec_of(each.declaration.settings), ModelSpec)]
     if not found:
-        raise UsageError(f"{path} holds no recorded model{qualifier}; build it first, or name another path")
+        raise UsageError(f"{path} holds no recorded model{qualifier}", "build it first, or name another path")
     if len(found) > 1:
         pickles = (
             os.path.relpath(os.path.join(each.declaration.folder, each.declaration.outputs[0])) for each in found
         )
-        raise UsageError(f"{path} holds several models{qualifier}; name one of {', '.join(pickles)}")
+        raise UsageError(f"{path} holds several models{qualifier}", f"name one of {', '.join(pickles)}")
     return found[0]

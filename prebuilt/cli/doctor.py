@@ -5,14 +5,18 @@ import os
 import platform
 from collections.abc import Callable
 
-from prebuilt import remote
+from prebuilt import machine
+from prebuilt.children import toolchain
+from prebuilt.children.child import ChildFailed
+from prebuilt.children.standalone import child_for
 from prebuilt.cli import options
-from prebuilt.core import cache, flags, machine
-from prebuilt.core.errors import PrebuiltError, explain
-from prebuilt.jobs import toolchain
-from prebuilt.jobs.child import ChildFailed
-from prebuilt.jobs.standalone import child_for
-from prebuilt.remote import stores
+from prebuilt.errors import PrebuiltError, explain
+from prebuilt.records import flags
+from prebuilt.remote import executor
+from prebuilt.storage import cache
+from prebuilt.stores import shared
+from prebuilt.tasks import Nothing
+from prebuilt.tasks.compiling import PROBE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
     _row("cache", cache.writable_folder())
     reached = [
         _try_service(label, url, check)
-        for label, url, check in (("store", arguments.store, stores.check), ("builds on", arguments.on, remote.check))
+        for label, url, check in (
+            ("store", arguments.store, shared.check),
+            ("builds on", arguments.on, executor.describe),
+        )
         if url
     ]
     try:
@@ -65,11 +72,11 @@ def _try_profile(profile: str, package: str) -> str:
         raise PrebuiltError(f"this machine has no {gpu} GPU")
     with child_for("doctor", profile_flags, package) as child:
         child.environment.require_clang()
-        renderer = child.task("a test kernel", "probe.probe")["renderer"]
+        renderer = child.task("a test kernel", PROBE, Nothing()).renderer
         facts = child.environment.facts
         if child.environment.stand_in:
-            return f"cross-compiles with Mesa {facts['mesa']}, checked through CPU twins"
-        return str(facts["clang"] if "Clang" in renderer else renderer)
+            return f"cross-compiles with Mesa {facts.mesa}, checked through CPU twins"
+        return facts.clang if "Clang" in renderer else renderer
 
 
 def _row(label: str, text: str) -> None:

@@ -2,16 +2,19 @@
 
 import argparse
 import ast
-import os
 import string
 from pathlib import Path
 
-import prebuilt
-from prebuilt.core import check_file, digests, documents, durable, files
-from prebuilt.core.errors import PrebuiltError, UsageError
-from prebuilt.inputs.declaration import standard_model
+from prebuilt import kinds
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.records import check_file
+from prebuilt.records.record import LegacyRecord
+from prebuilt.storage import digests, documents, durable, files
+from prebuilt.verify.declarations import standard_model
+from prebuilt.version import VERSION
 
-_PACKAGE = Path(prebuilt.__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 _MARK = "# Written by `prebuilt init`, which upgrades it unless it is edited: "
 _SHEBANG = "#!/usr/bin/env python3\n"
 _VENDORED = "vendored.json"
@@ -27,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     layouts = [(root / prefix / "selfdrive" / "modeld").resolve() for prefix in ("", "openpilot")]
     modeld = next((folder for folder in layouts if (folder / "models").is_dir()), None)
     if modeld is None or not modeld.is_relative_to(root):
-        raise UsageError(f"{root} has no selfdrive/modeld/models, with or without openpilot/; name the tree's root")
+        raise UsageError(f"{root} has no selfdrive/modeld/models, with or without openpilot/", "name the tree's root")
     models = _models(modeld / "models")
     vendored = root / "site_scons" / "prebuilt"
     if arguments.vendor or (vendored / _VENDORED).exists():
@@ -49,7 +52,11 @@ def _models(folder: Path) -> list[str]:
     """Those that have a record or a pickle; failing that, every ONNX file."""
     present = {files.whole_name(path.name) for path in folder.iterdir()}
     sources = [name.removesuffix(".onnx") for name in sorted(present) if name.endswith(".onnx")]
-    recorded = [record.name for record in check_file.in_folder(folder).records() if "command" not in record.recipe]
+    recorded = [
+        record.name
+        for record in check_file.in_folder(folder).records()
+        if isinstance(record, LegacyRecord) or isinstance(kinds.spec_of(record.recipe), ModelSpec)
+    ]
     return sorted({*recorded, *(name for name in sources if f"{name}_tinygrad.pkl" in present)}) or sources
 
 
@@ -105,15 +112,15 @@ def _vendor(destination: Path) -> None:
         name for name, digest in present.items() if digest not in (written.get(name), wanted.get(name))
     ):
         raise PrebuiltError(
-            f"site_scons/prebuilt/{edited[0]} is not as init wrote it; move your work away, and run it again"
+            f"site_scons/prebuilt/{edited[0]} is not as init wrote it", "move your work away, and run it again"
         )
     for name in wanted:
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         durable.replace(destination / name, (_PACKAGE / name).read_bytes())
     for name in present.keys() - wanted.keys():
         (destination / name).unlink()
-    durable.replace(listing, documents.render({"version": prebuilt.__version__, "files": wanted}))
-    print(f"wrote site_scons/prebuilt (scons-prebuilt {prebuilt.__version__})")
+    durable.replace(listing, documents.render({"version": VERSION, "files": wanted}))
+    print(f"wrote site_scons/prebuilt (scons-prebuilt {VERSION})")
 
 
 def _instructions(root: Path, modeld: Path, models: list[str], vendored: bool) -> str:
@@ -126,7 +133,7 @@ def _instructions(root: Path, modeld: Path, models: list[str], vendored: bool) -
         "    env.Tool('prebuilt_models')",
     ]
     for name in models:
-        chunk = ", chunk=True" * os.path.exists(modeld / "models" / f"{name}_tinygrad.pkl{files.MANIFEST}")
+        chunk = ", chunk=True" if (modeld / "models" / f"{name}_tinygrad.pkl{files.MANIFEST}").exists() else ""
         lines.append(f"    env.PrebuiltModel({f'models/{name}.onnx'!r}, profile='qcom'{chunk}{named})")
     lines += ["\nAt the end of .gitignore:\n", f"    !/{place}/models/*.pkl*", f"    !/{place}/models/*.json"]
     if vendored:

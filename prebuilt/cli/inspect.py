@@ -7,13 +7,17 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from prebuilt.cli import options
-from prebuilt.core import check_file, digests, documents, durable, files, flags, verdict
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import UsageError
-from prebuilt.inputs.declaration import from_record
-from prebuilt.jobs import load_check
+from prebuilt.errors import UsageError
+from prebuilt.records import check_file, flags
+from prebuilt.records.built import CROSS_BUILT, RanOn
+from prebuilt.records.record import Record
+from prebuilt.scan.declaration import as_recorded
+from prebuilt.storage import digests, documents, durable, files, typed
+from prebuilt.tasks.loading import DESCRIBE, DISASSEMBLE, Described, Disassemble
+from prebuilt.verify import load_check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,46 +31,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     path = files.whole_name(os.path.abspath(arguments.pickle))
     if not files.exists(path):
-        raise UsageError(f"{arguments.pickle} is not a file; name a pickle or its chunk manifest")
+        raise UsageError(f"{arguments.pickle} is not a file", "name a pickle or its chunk manifest")
     folder, name = os.path.split(path)
     digest = digests.of_bytes(files.parts(path))
     record = next((r for r in check_file.in_folder(folder).records() if r.outputs.get(name) == digest), None)
-    recorded = from_record(folder, record) if record and record.ours else None
-    package = options.tinygrad_near(folder, arguments.tinygrad or (recorded and recorded.tinygrad))
+    recorded = as_recorded(folder, record) if isinstance(record, Record) else None
+    package = options.tinygrad_near(folder, arguments.tinygrad or (recorded.tinygrad if recorded else None))
     with load_check.child_to_load(path, recorded.flags if recorded else {}, package) as child:
         if arguments.disassemble:
-            print(child.task(f"reading {name}", "inspection.disassemble", path=path, kernel=arguments.disassemble))
+            print(child.task(f"reading {name}", DISASSEMBLE, Disassemble(Path(path), arguments.disassemble)))
             return 0
-        report = child.task(f"reading {name}", "inspection.describe", path=path)
+        described = child.task(f"reading {name}", DESCRIBE, Path(path))
         is_ir3 = child.environment.target == flags.IR3
-    table = report.pop("work_groups")
     if arguments.work_groups:
-        durable.replace(arguments.work_groups, documents.render(table))
-    ran_on = record.built.get("ran_on") if record else None
-    notes = [verdict.CROSS_BUILT] if ran_on == "cpu twins" else [_UNKNOWN_IR3] if is_ir3 and not ran_on else []
-    report = {"file": name, "size": files.size(path), "sha256": digest, **report, "notes": notes}
-    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+        durable.replace(arguments.work_groups, documents.render(described.work_groups))
+    notes = _notes(record.built.ran_on if isinstance(record, Record) else None, is_ir3)
+    if arguments.json:
+        contents = {"jits": typed.to_json(described.jits), "value": described.value, "notes": notes}
+        print(json.dumps({"file": name, "size": files.size(path), "sha256": digest, **contents}, indent=2))
+    else:
+        print(f"{name}: {files.size(path):,} bytes", *_lines(described), *notes, sep="\n")
     return 0
 
 
-_UNKNOWN_IR3 = "it needs DEV=QCOM:IR3 and tinymesa on the device; no record says that it has run on an Adreno GPU"
+def _notes(ran_on: RanOn | None, is_ir3: bool) -> list[str]:
+    if ran_on is None and is_ir3:
+        return ["it needs DEV=QCOM:IR3 and tinymesa on the device; no record says that it has run on an Adreno GPU"]
+    return [CROSS_BUILT] if ran_on is RanOn.CPU_TWINS else []
 
 
-def _lines(report: Json) -> Iterator[str]:
-    yield f"{report['file']}: {report['size']:,} bytes"
-    if report["value"]:
-        yield f"  {report['value']}"
-    for place, jit in report["jits"].items():
-        sizes = jit["bytes"]
-        yield from [place] if place else []
-        yield f"  device   {jit['device']}, renderer {jit['renderer']}"
-        for kind in ("input", "output"):
-            for name, tensor in jit[f"{kind}s"].items():
-                shape = tuple(tensor["shape"]) if tensor["shape"] is not None else "(flat)"
-                where = f" on {tensor['device']}" if "device" in tensor else ""
-                yield f"  {kind:<8} {name}: {tensor['dtype']} {shape}{where}"
-        yield f"  kernels  {jit['kernels']}, of which {jit['image_kernels']} use images; batches: {len(jit['batches'])}"
-        yield f"  weights  {sizes['weights']:,} bytes"
-        yield f"  scratch  {sizes['scratch']:,} bytes, of which {sizes['scratch_saved']:,} are in the file"
-        yield f"  code     {sizes['code']:,} bytes"
-    yield from report["notes"]
+def _lines(described: Described) -> Iterator[str]:
+    if described.value:
+        yield f"  {described.value}"
+    for place, jit in described.jits.items():
+        if place:
+            yield place
+        yield f"  device   {jit.device}, renderer {jit.renderer}"
+        for kind, tensors in (("input", jit.inputs), ("output", jit.outputs)):
+            for name, (shape, dtype, device) in tensors.items():
+                where = f" on {device}" if device else ""
+                yield f"  {kind:<8} {name}: {dtype} {'(flat)' if shape is None else shape}{where}"
+        yield f"  kernels  {jit.kernels}, of which {jit.image_kernels} use images; batches: {len(jit.batches)}"
+        yield f"  weights  {jit.bytes.weights:,} bytes"
+        yield f"  scratch  {jit.bytes.scratch:,} bytes, of which {jit.bytes.scratch_saved:,} are in the file"
+        yield f"  code     {jit.bytes.code:,} bytes"

@@ -4,8 +4,8 @@ import argparse
 import importlib
 import sys
 
-import prebuilt
-from prebuilt.core.errors import PrebuiltError, explain
+from prebuilt.errors import PrebuiltError, explain
+from prebuilt.version import VERSION
 
 COMMANDS = {
     "verify": "check committed pickles against their records",
@@ -56,10 +56,10 @@ def _formatter(prog: str) -> argparse.HelpFormatter:
 def _overview() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="prebuilt",
-        description=prebuilt.__doc__,
+        description="Reuse committed tinygrad model pickles when they are fresh; compile and check them otherwise.",
         epilog="Exit status: 0 all good; 1 something is stale, damaged or failed; 2 bad usage or an unreadable file.",
     )
-    parser.add_argument("--version", action="version", version=f"scons-prebuilt {prebuilt.__version__}")
+    parser.add_argument("--version", action="version", version=f"scons-prebuilt {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

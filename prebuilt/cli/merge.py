@@ -6,9 +6,9 @@ echo 'prebuilt_check.json merge=prebuilt' >> .gitattributes
 
 import argparse
 
-from prebuilt.core import documents, durable
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
+from prebuilt.storage import documents, durable
+from prebuilt.storage.documents import Json
 
 _ABSENT = object()
 
@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     durable.replace(arguments.ours, documents.render(merged))
     if conflicts:
         raise PrebuiltError(
-            f"both branches changed {', '.join(conflicts)}, and this branch's record is kept; "
-            "finish the other files, run scons, then git add what it writes"
+            f"both branches changed {', '.join(conflicts)}, and this branch's record is kept",
+            "finish the other files, run scons, then git add what it writes",
         )
     return 0
 

@@ -4,10 +4,11 @@ import argparse
 import math
 import os
 
-from prebuilt.core import flags
-from prebuilt.core.errors import UsageError
-from prebuilt.inputs import tinygrad_tree
-from prebuilt.inputs.declaration import find_root
+from prebuilt.errors import UsageError
+from prebuilt.records import flags
+from prebuilt.records.record import Thresholds
+from prebuilt.scan import tinygrad_tree
+from prebuilt.scan.declaration import find_root
 
 
 def add_tinygrad(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +41,7 @@ def numbers(given: list[str], separator: str, count: int | None, example: str) -
             if not name or count not in (None, len(found[name])) or not all(map(math.isfinite, found[name])):
                 raise ValueError(text)
         except ValueError:
-            raise UsageError(f"{text!r} cannot be read; write it like {example}") from None
+            raise UsageError(f"{text!r} cannot be read", f"write it like {example}") from None
     return found
 
 
@@ -58,8 +59,8 @@ def add_thresholds(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{limit}", action="append", default=[], metavar="SLICE=VALUE", help=help_text)
 
 
-def thresholds(arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
-    from prebuilt.core.agreement import check_thresholds
+def thresholds(arguments: argparse.Namespace) -> Thresholds:
+    from prebuilt.qualify.agreement import check_thresholds
 
     found: dict[str, dict[str, float]] = {}
     for limit in ("error", "cosine"):

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    demands = gate.Demands(arguments.production, options.required_flags(arguments))
-    assessments = gate.assess_for_release(arguments.path, demands, arguments.scons_arg)
+    required = gate.Requirements(arguments.production, options.required_flags(arguments))
+    assessments = gate.assess_for_release(arguments.path, required, arguments.scons_arg)
     base = os.path.realpath(arguments.path if os.path.isdir(arguments.path) else os.path.dirname(arguments.path))
     count = package(assessments, base, arguments.out.absolute(), arguments.sign, arguments.chunk_over)
-    print(f"{arguments.out}: {count} build{'s' * (count != 1)}, {'signed' if arguments.sign else 'not signed'}")
+    print(f"{arguments.out}: {count} build{'' if count == 1 else 's'}, {'signed' if arguments.sign else 'not signed'}")
     return 0

@@ -4,23 +4,26 @@ With --against or --budget-ms this is a pilot: is the model as accurate and as f
 """
 
 import argparse
-import contextlib
 import os
+from pathlib import Path
 
-from prebuilt import remote
+from prebuilt.build import qualifying
+from prebuilt.children.console import Console
+from prebuilt.children.job import Host, Job
 from prebuilt.cli import options
 from prebuilt.cli.choosing import baseline_of, one_model
-from prebuilt.core import agreement, durable, pilot, receipts, stage, verdict
-from prebuilt.core.check_file import Record
-from prebuilt.core.digests import Digests
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs.assess import Assessment, assess
-from prebuilt.inputs.declaration import name_in_tree
-from prebuilt.inputs.snapshot import Snapshot
-from prebuilt.jobs.console import Console
-from prebuilt.jobs.qualification import Disagreement, Trial, stage_receipt
-from prebuilt.qualify import report
+from prebuilt.errors import PrebuiltError
+from prebuilt.qualify import agreement, evidence, pilot, report
+from prebuilt.qualify.receipts import Receipt
+from prebuilt.qualify.trial import Trial
+from prebuilt.records import stage, verdict
+from prebuilt.records.record import AnyRecord, Qualification, ReceiptKind, Record
+from prebuilt.remote.places import executor_for
+from prebuilt.scan.declaration import name_in_tree
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import durable
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.assess import Assessment, assess
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,64 +45,63 @@ def run(arguments: argparse.Namespace) -> int:
     console, declaration = Console(), one_model(arguments.model).declaration
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
-        record = _usable(found)
-        make_job = remote.job_maker(arguments.on)
-        job = make_job(declaration, record.recipe, found.package, staged, console, {})
-        if gpu := job.absent_gpu():
-            raise PrebuiltError(f"{declaration.label} runs only with a {gpu} GPU; add --on ssh://comma@DEVICE")
-        demand = dict(record.ours.get("qualification", {"samples": ""}))
-        if arguments.samples:
-            demand["samples"] = name_in_tree(declaration.root, arguments.samples)
-        if thresholds := options.thresholds(arguments):
-            demand["thresholds"] = thresholds
+        record, executor = _usable(found), executor_for(arguments.on)
+        made_from = record.recipe if isinstance(record, Record) else found.facts.recipe
+        job = Job(declaration, made_from, found.package, staged, console, Host())
+        if gpu := executor.absent_gpu(job):
+            raise PrebuiltError(f"{declaration.label} runs only with a {gpu} GPU", "add --on ssh://comma@DEVICE")
         try:
-            trial = Trial(job, record, declaration.folder, demand)
-            if arguments.against or arguments.budget_ms:
-                with contextlib.ExitStack() as stack:
-                    baseline = None
-                    if arguments.against:
-                        old, released = stack.enter_context(
-                            baseline_of(arguments.against, record, arguments.baseline_tinygrad)
-                        )
-                        baseline = (
-                            make_job(old.declaration, old.facts.recipe, old.package, staged, console, {}),
-                            released,
-                        )
-                    receipt = trial.pilot(baseline, arguments.budget_ms)
-            else:
-                receipt = trial.agreement()
-        except Disagreement as failure:
-            _report(arguments.report, record, failure.receipt)
-            raise PrebuiltError(f"{declaration.label}: {failure}") from None
+            trial = qualifying.trial_of(job, record, Path(declaration.folder), _asked(arguments, found), executor)
+            receipt, milliseconds = _measure(arguments, trial)
         finally:
             console.finished(declaration.label)
-        earlier = found.facts.receipts.get(receipts.PILOT)
-        if not (
-            receipt["kind"] == receipts.PILOT and pilot.is_rehearsal(receipt) and earlier and not earlier["rehearsal"]
-        ):
-            staged.install(stage_receipt(record, receipt, demand, staged.out), console.say)
-    _report(arguments.report, record, receipt)
+        disagrees = receipt.kind is ReceiptKind.AGREEMENT and agreement.faults(receipt.comparison)
+        if not disagrees and not _would_replace_real_pilot(receipt, found):
+            staged.install(trial.stage(receipt, staged.out), console.say)
+    if arguments.report:
+        durable.replace(arguments.report, report.page(record.name, receipt, milliseconds).encode(errors="replace"))
+    if disagrees:
+        raise PrebuiltError(f"{declaration.label}: {agreement.Disagreement(receipt.comparison)}")
     return _show(declaration.label, receipt)
 
 
-def _show(label: str, receipt: Json) -> int:
-    count = receipt["samples"]["count"]
-    print(agreement.table(agreement.rows(receipt)))
-    if receipt["kind"] == receipts.AGREEMENT:
-        print(f"{label}: agrees on {count} {'synthetic ' * receipt['samples']['synthetic']}samples")
+def _asked(arguments: argparse.Namespace, found: Assessment) -> Qualification:
+    """What the record was last qualified for, with the options laid over it."""
+    samples, thresholds = found.declaration.qualification or Qualification("")
+    if arguments.samples:
+        samples = name_in_tree(found.declaration.root, arguments.samples)
+    return Qualification(samples, options.thresholds(arguments) or thresholds)
+
+
+def _measure(arguments: argparse.Namespace, trial: Trial) -> tuple[Receipt, list[float]]:
+    if not arguments.against:
+        return trial.pilot(None, arguments.budget_ms) if arguments.budget_ms else trial.agreement()
+    with baseline_of(arguments.against, trial.record, arguments.baseline_tinygrad) as (old, released):
+        ours = trial.subject.job
+        job = Job(old.declaration, old.facts.recipe, old.package, ours.stage, ours.console, Host())
+        return trial.pilot(qualifying.subject_of(job, released, Path(old.declaration.folder)), arguments.budget_ms)
+
+
+def _would_replace_real_pilot(receipt: Receipt, found: Assessment) -> bool:
+    if receipt.kind is not ReceiptKind.PILOT or not pilot.is_rehearsal(receipt):
+        return False
+    summaries = evidence.gather(found.declaration, found.record, found.declaration.folder, Digests()).summaries
+    return ReceiptKind.PILOT in summaries and not summaries[ReceiptKind.PILOT].is_rehearsal
+
+
+def _show(label: str, receipt: Receipt) -> int:
+    print(agreement.table(agreement.rows(receipt.comparison)))
+    if receipt.kind is ReceiptKind.AGREEMENT:
+        kind = "synthetic samples" if receipt.samples.synthetic else "samples"
+        print(f"{label}: agrees on {receipt.samples.count} {kind}")
         return 0
     outcome = pilot.judge(receipt)
     print("\n  ".join([f"{label}: pilot: {outcome.result}", *outcome.findings()]))
-    return int(outcome.result != pilot.PASS)
+    return 0 if outcome.result is pilot.Result.PASS else 1
 
 
-def _report(path: str | None, record: Record, receipt: Json) -> None:
-    if path:
-        durable.replace(path, report.page(record.name, receipt).encode(errors="replace"))
-
-
-def _usable(found: Assessment) -> Record:
+def _usable(found: Assessment) -> AnyRecord:
     """A pickle is code: it runs only if its digests pass."""
-    if not found.record or not (found.verdict.ok or found.verdict.state == verdict.UNQUALIFIED):
-        raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}; run scons first")
+    if not found.record or not (found.verdict.ok or found.verdict.state is verdict.State.UNQUALIFIED):
+        raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}", "run scons first")
     return found.record

@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from prebuilt.aihub import settings
-from prebuilt.aihub.quantize import QuantizeJob
+from prebuilt.children.console import Console
 from prebuilt.cli import building
-from prebuilt.jobs.console import Console
+from prebuilt.kinds import quantize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    declaration = building.declare(settings.for_quantize, arguments.model.absolute(), building.given_values(arguments))
-    building.build(declaration, QuantizeJob, Console())
+    given = building.given_keywords(arguments)
+    building.build(*building.declare(quantize.from_keywords, arguments.model.absolute(), given), Console())
     return 0

@@ -5,13 +5,14 @@ import os
 import tempfile
 from pathlib import Path
 
+from prebuilt.children.standalone import child_for
 from prebuilt.cli import options
-from prebuilt.core import digests, documents, durable, files, sample_manifest
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, UsageError, unknown
-from prebuilt.inputs import onnx
-from prebuilt.jobs.standalone import child_for
+from prebuilt.errors import PrebuiltError, UsageError, unknown
 from prebuilt.qualify import rows, samples, sources
+from prebuilt.scan import onnx, sample_manifest
+from prebuilt.scan.sample_manifest import Manifest, Reference
+from prebuilt.storage import digests, documents, durable, files
+from prebuilt.tasks.samples import COMPUTE, Compute
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +48,13 @@ def _make(arguments: argparse.Namespace) -> int:
     with samples.making(arguments.out) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
         manifest = _derive(arguments, folder) if arguments.parent else _gather(arguments, folder, Path(scratch))
         if arguments.reference:
-            samples.finish(folder, manifest | {"reference": _reference(os.path.abspath(arguments.model), folder)})
-    print(f"{arguments.out}: {manifest['count']} {'synthetic ' * manifest['synthetic']}samples")
+            samples.finish(folder, manifest._replace(reference=_reference(os.path.abspath(arguments.model), folder)))
+    print(f"{arguments.out}: {_size(manifest)}")
     return 0
+
+
+def _size(manifest: Manifest) -> str:
+    return f"{manifest.count} synthetic samples" if manifest.synthetic else f"{manifest.count} samples"
 
 
 def _shares(arguments: argparse.Namespace, labels: list[str] | None) -> dict[str, float]:
@@ -59,7 +64,7 @@ def _shares(arguments: argparse.Namespace, labels: list[str] | None) -> dict[str
     return shares
 
 
-def _gather(arguments: argparse.Namespace, folder: Path, scratch: Path) -> Json:
+def _gather(arguments: argparse.Namespace, folder: Path, scratch: Path) -> Manifest:
     interface = onnx.as_called(onnx.read(arguments.model, arguments.model).inputs, options.shapes(arguments))
     ranges = options.numbers(arguments.range, ":", 2, "calib=-1:1")
     for name in ranges.keys() - interface.keys():
@@ -77,43 +82,37 @@ def _gather(arguments: argparse.Namespace, folder: Path, scratch: Path) -> Json:
     return samples.write(folder, made, count, synthetic=True, **common)
 
 
-def _derive(arguments: argparse.Namespace, folder: Path) -> Json:
+def _derive(arguments: argparse.Namespace, folder: Path) -> Manifest:
     parent = samples.SampleSet(arguments.parent)
     manifest = parent.manifest
     try:
         start, stop = (int(end) if end else None for end in arguments.take.split(":"))
     except ValueError:
-        raise UsageError(f"--take {arguments.take} is not START:STOP; write it like 0:100 or 100:") from None
-    chosen, groups = manifest["order"][start:stop], manifest.get("groups")
-    labels = groups and [groups["labels"][index] for index in chosen]
-    inherited = {label: share["expected"] for label, share in (groups or {}).get("shares", {}).items()}
+        raise UsageError(f"--take {arguments.take} is not START:STOP", "write it like 0:100 or 100:") from None
+    chosen, groups = manifest.order[start:stop], manifest.groups
+    labels = [groups.labels[index] for index in chosen] if groups else None
+    inherited = {label: share.expected for label, share in groups.shares.items()} if groups else {}
     return samples.write(
         folder,
-        (rows.read(parent.folder, manifest["inputs"], index) for index in chosen),
+        (rows.read(parent.folder, manifest.inputs, index) for index in chosen),
         len(chosen),
-        synthetic=manifest["synthetic"],
+        synthetic=manifest.synthetic,
         seed=arguments.seed,
-        ranges={name: array["range"] for name, array in manifest["inputs"].items() if "range" in array},
+        ranges={name: array.range for name, array in manifest.inputs.items()},
         labels=labels,
         shares=_shares(arguments, labels) or inherited,
         parent=parent.digest,
     )
 
 
-def _reference(model: str, folder: Path) -> Json:
+def _reference(model: str, folder: Path) -> Reference:
     beside = [os.path.basename(model), *onnx.read(model).external]
     with child_for("samples", {}, None) as child:
         for name in beside:
             files.join(files.parts(os.path.join(os.path.dirname(model), name)), child.scratch / "in" / name)
         copies = [child.scratch / "in" / name for name in beside]
-        where = folder.absolute()
-        outputs = child.task(
-            "running onnxruntime", "reference.compute", source=copies[0], folder=where, destination=where
-        )
-        return {
-            "model": sample_manifest.model_digest([digests.of_bytes([copy]) for copy in copies]),
-            "outputs": outputs,
-        }
+        outputs = child.task("running onnxruntime", COMPUTE, Compute(copies[0], folder.absolute(), folder.absolute()))
+        return Reference(sample_manifest.model_digest([digests.of_bytes([copy]) for copy in copies]), outputs.arrays)
 
 
 def _verify(arguments: argparse.Namespace) -> int:
@@ -121,9 +120,9 @@ def _verify(arguments: argparse.Namespace) -> int:
     if report.is_file():
         report.unlink()  # it must not outlive a failure
     found = samples.SampleSet(arguments.set)
-    if arguments.parent and found.manifest.get("parent") != samples.SampleSet(arguments.parent).digest:
-        raise PrebuiltError(f"{arguments.set} was not derived from {arguments.parent} as it is now; derive it again")
+    if arguments.parent and found.manifest.parent != samples.SampleSet(arguments.parent).digest:
+        raise PrebuiltError(f"{arguments.set} was not derived from {arguments.parent} as it is now", "derive it again")
     passed = {"format": 1, "manifest": found.digest, "count": found.count, "rows_checked": found.checked_rows}
-    durable.replace(report, documents.render(passed | {"synthetic": found.manifest["synthetic"], "result": "pass"}))
-    print(f"{arguments.set}: OK, {found.count} {'synthetic ' * found.manifest['synthetic']}samples")
+    durable.replace(report, documents.render(passed | {"synthetic": found.manifest.synthetic, "result": "pass"}))
+    print(f"{arguments.set}: OK, {_size(found.manifest)}")
     return 0

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from prebuilt.core import cache
+from prebuilt.storage import cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import argparse
 import os
 
+from prebuilt.children.console import Console
 from prebuilt.cli import options
-from prebuilt.jobs.console import Console
 from prebuilt.release import gate
 from prebuilt.release.strip import strip
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     console, base = Console(), os.path.realpath(arguments.path)
-    demands = gate.Demands(arguments.production, options.required_flags(arguments), sources=False)
-    assessments = gate.assess_for_release(arguments.path, demands, arguments.scons_arg, settle=not arguments.dry_run)
+    required = gate.Requirements(arguments.production, options.required_flags(arguments), sources=False)
+    assessments = gate.assess_for_release(arguments.path, required, arguments.scons_arg, settle=not arguments.dry_run)
     strip(assessments, base, arguments.dry_run, console.say, console.warn)
     return 0

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from prebuilt.cli import options
-from prebuilt.core import verdict
+from prebuilt.records import verdict
 from prebuilt.release.unpack import unpack
 
 
@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     release = unpack(arguments.archive, arguments.destination, arguments.signers, arguments.tinygrad, print)
     print(f"{arguments.destination}: {len(release.listed)} files installed; {release.signer_note}")
-    if any(verdict.NO_TINYGRAD in each.verdict.notes for each in release.assessments):
+    if any(each.facts.tinygrad_unseen for each in release.assessments):
         print(verdict.NO_TINYGRAD)
     return 0

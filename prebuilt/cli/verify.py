@@ -9,13 +9,15 @@ import os
 import sys
 
 from prebuilt.cli import options
-from prebuilt.core import check_file, files, recipe, verdict
-from prebuilt.core.digests import Digests
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.protocol import ARCHIVE_SUFFIXES, UNPACKING, is_release
-from prebuilt.inputs.assess import Assessment
-from prebuilt.inputs.tree import Tree, assess_file, assess_tree
+from prebuilt.errors import PrebuiltError
+from prebuilt.protocol import ARCHIVE_SUFFIXES, UNPACKING, is_release
+from prebuilt.records import check_file, recipe, verdict
+from prebuilt.records.record import Record
+from prebuilt.storage import files
+from prebuilt.storage.digests import Digests
+from prebuilt.storage.documents import Json
+from prebuilt.verify.assess import Assessment
+from prebuilt.verify.tree import Tree, assess_file, assess_tree
 
 _SCOPE = "checked from the records alone; scons prebuilt-verify also checks the SConscript's declarations"
 
@@ -45,7 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
             is_unreadable |= error.exit_status == 2
     if not assessments and not errors:
         errors = [f"no record under {', '.join(arguments.paths)}; run scons to build, or name another folder"]
-    status = 2 if is_unreadable else int(bool(errors) or not all(each.verdict.ok for each in assessments))
+    status = 0 if not errors and all(each.verdict.ok for each in assessments) else 1
+    if is_unreadable:
+        status = 2
     if arguments.json:
         report = {
             "ok": not status,
@@ -57,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         return status
     for each in assessments:
         print(_lines(each))
-    if not all(each.verdict.ok or each.declaration.shipped for each in assessments):
+    if not all(each.verdict.ok or each.declaration.in_archive for each in assessments):
         print("prebuilt: run scons to bring these up to date, and commit what it writes")
     if tree.assessments:
         print(f"prebuilt: {_SCOPE}")
@@ -89,7 +93,7 @@ def _is_release(path: str) -> bool:
 def _loaded(assessments: list[Assessment], arguments: argparse.Namespace) -> list[Assessment]:
     if not arguments.load:
         return assessments
-    from prebuilt.jobs.load_check import with_load_check
+    from prebuilt.verify.load_check import with_load_check
 
     return [with_load_check(each) for each in assessments]
 
@@ -99,20 +103,19 @@ def _release(path: str, arguments: argparse.Namespace) -> list[Assessment]:
 
     with contents.opened(path) as (folder, members):
         release = contents.check(folder, members, arguments.signers, arguments.tinygrad)
-        return [
-            each._replace(
-                declaration=each.declaration._replace(
-                    folder=os.path.join(path, os.path.relpath(each.declaration.folder, folder.resolve()))
-                ),
-                verdict=each.verdict._replace(notes=(*each.verdict.notes, release.signer_note)),
-            )
-            for each in _loaded(release.assessments, arguments)
-        ]
+        found = [each.noting(release.signer_note) for each in _loaded(release.assessments, arguments)]
+        return [_shown_in(path, os.path.relpath(each.declaration.folder, folder.resolve()), each) for each in found]
+
+
+def _shown_in(release: str, inside: str, found: Assessment) -> Assessment:
+    """Named by its place in the archive, not by the folder that it was unpacked into."""
+    declaration = found.declaration._replace(folder=os.path.join(release, inside))
+    return Assessment(declaration, found.record, found.facts, found.package)
 
 
 def _lines(found: Assessment) -> str:
     judged = found.verdict
-    word = {verdict.FRESH: "OK", verdict.PACKAGED: "OK, packaged"}.get(judged.state, judged.state.upper())
+    word = {verdict.State.FRESH: "OK", verdict.State.PACKAGED: "OK, packaged"}.get(judged.state, judged.state.upper())
     details = [
         *judged.reasons,
         *(f"absent, so not checked: {name}" for name in judged.unchecked),
@@ -128,7 +131,7 @@ def _describe(found: Assessment) -> Json:
     return {
         "name": record.name,
         "check_file": os.path.relpath(os.path.join(found.declaration.folder, check_file.NAME)),
-        "key": recipe.key(record.recipe) if record.ours else None,
+        "key": recipe.key(record.recipe) if isinstance(record, Record) else None,
         "target": record.target,
         "ok": found.verdict.ok,
         **found.verdict._asdict(),

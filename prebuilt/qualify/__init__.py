@@ -1,1 +1,1 @@
-"""Sample sets, the figures that compare outputs, and their report. Needs numpy."""
+"""Whether a build computes the right numbers: samples, agreement, pilots, receipts and their report."""

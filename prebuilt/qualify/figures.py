@@ -1,23 +1,21 @@
 """The per-sample figures that the agreement rule judges."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from prebuilt.core.documents import MAX_NUMBER, Json
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.qualify.rows import Arrays
+from prebuilt.errors import PrebuiltError
+from prebuilt.qualify.rows import Array, Arrays
+from prebuilt.storage.typed import MAX_NUMBER
+from prebuilt.tasks.measuring import SliceFigures
 
 _COSINE_FROM = 4  # values: the direction of fewer says little
 
 
-def _rms(values: NDArray[Any]) -> float:
+def _rms(values: Array) -> float:
     return float(np.sqrt(np.mean(values * values)))
 
 
-def _rounded(value: Any, digits: int = 4) -> float | None:
-    return float(f"{min(value, MAX_NUMBER):.{digits}g}") if np.isfinite(value) else None
+def _rounded(value: float | np.floating, digits: int = 4) -> float | None:
+    return float(f"{min(float(value), MAX_NUMBER):.{digits}g}") if np.isfinite(value) else None
 
 
 class Figures:
@@ -25,9 +23,9 @@ class Figures:
 
     def __init__(self, slices: dict[str, slice]) -> None:
         self.slices = slices
-        self.columns: Json = {}
+        self.columns: dict[str, SliceFigures] = {}
         self.worst: list[float | None] = []  # each sample's largest error
-        self._previous: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
+        self._previous: dict[str, tuple[Array, Array]] = {}
 
     def add(self, actual: Arrays, reference: Arrays) -> None:
         errors = []
@@ -48,7 +46,7 @@ class Figures:
                     errors.append(self._measure(name, ours[cut], theirs[cut], min(1, _rms(theirs))))
         self.worst.append(None if None in errors else max(filter(None, errors), default=0.0))
 
-    def _measure(self, name: str, ours: NDArray[Any], theirs: NDArray[Any], floor: float) -> float | None:
+    def _measure(self, name: str, ours: Array, theirs: Array, floor: float) -> float | None:
         # The floor keeps rounding noise around zero from counting. It is at most 1, so that large
         # features elsewhere in the output cannot excuse a wrong probability.
         size = _rms(theirs)
@@ -62,7 +60,7 @@ class Figures:
         change, reference_change = (
             _rounded(np.max(np.abs(now - then) / scale), 2) for now, then in zip((ours, theirs), before, strict=True)
         )
-        measured = {"error": error, "cosine": cosine, "change": change, "reference_change": reference_change}
-        for column, value in measured.items():
-            self.columns.setdefault(name, {}).setdefault(column, []).append(value)
+        columns = self.columns.setdefault(name, SliceFigures([], [], [], []))
+        for column, value in zip(columns, (error, cosine, change, reference_change), strict=True):
+            column.append(value)
         return error

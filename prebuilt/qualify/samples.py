@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from prebuilt.core import digests, documents, durable, files, recipe, sample_manifest
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import rows, sources
 from prebuilt.qualify.rows import Arrays
+from prebuilt.scan import sample_manifest
+from prebuilt.scan.sample_manifest import ArrayFile, Groups, Manifest, Share
+from prebuilt.storage import digests, documents, durable, files, typed
 
 SPOT_CHECKS = 16
 
@@ -24,50 +25,49 @@ class SampleSet:
     def __init__(self, folder: files.StrPath) -> None:
         self.folder = Path(folder)
         self.manifest = sample_manifest.read(str(folder))
-        self.count: int = self.manifest["count"]
+        self.count = self.manifest.count
         self.digest = sample_manifest.digest(self.manifest)
         self.checked_rows = sorted(random.Random(self.digest).sample(range(self.count), min(self.count, SPOT_CHECKS)))
-        for name, array in sample_manifest.arrays(self.manifest):
+        for name, array in self.manifest.arrays():
             self._verify(name, array)
 
-    def _verify(self, name: str, array: Json) -> None:
-        path = self.folder / array["file"]
+    def _verify(self, name: str, array: ArrayFile) -> None:
+        path = self.folder / array.file
         if not path.is_file():
-            raise PrebuiltError(f"{path} is missing; restore it, or make the set again")
-        stored, expected = rows.mapped(path, str(path)), (array["rows"], *array["shape"])
-        if (stored.dtype.name, stored.shape) != (array["dtype"], expected):
+            raise PrebuiltError(f"{path} is missing", "restore it, or make the set again")
+        stored, expected = rows.mapped(path, str(path)), (array.rows, *array.shape)
+        if (stored.dtype.name, stored.shape) != (array.dtype, expected):
             raise PrebuiltError(
-                f"{path}: {name} is {stored.dtype} {stored.shape}, expected {array['dtype']} {expected}; "
-                "make the set again"
+                f"{path}: {name} is {stored.dtype} {stored.shape}, expected {array.dtype} {expected}",
+                "make the set again",
             )
-        if digests.of_bytes([path]) != array["sha256"]:
-            raise PrebuiltError(f"{path} is not the file that the manifest pins; restore it, or make the set again")
+        if digests.of_bytes([path]) != array.sha256:
+            raise PrebuiltError(f"{path} is not the file that the manifest pins", "restore it, or make the set again")
         for index in self.checked_rows:
-            check_values(
-                rows.read(self.folder, {name: array}, index), {name: array.get("range")}, f"{path}, sample {index}"
-            )
+            check_values(rows.read(self.folder, {name: array}, index), {name: array.range}, f"{path}, sample {index}")
 
     def __iter__(self) -> Iterator[Arrays]:
-        return (rows.read(self.folder, self.manifest["inputs"], index) for index in range(self.count))
+        return (rows.read(self.folder, self.manifest.inputs, index) for index in range(self.count))
 
     def require(self, interface: sources.Interface) -> None:
-        held = {name: (array["dtype"], tuple(array["shape"])) for name, array in self.manifest["inputs"].items()}
+        held = {name: (array.dtype, tuple(array.shape)) for name, array in self.manifest.inputs.items()}
         for name, value in interface.items():
             if held.get(name) != value:
                 raise PrebuiltError(
                     f"{self.folder}: the input {name} is {held.get(name, 'missing')}, and the model takes "
-                    f"{tuple(value)}; make a set for this model"
+                    f"{tuple(value)}",
+                    "make a set for this model",
                 )
 
 
-def check_values(row: Arrays, ranges: Json, place: str) -> None:
+def check_values(row: Arrays, ranges: sources.Ranges, place: str) -> None:
     for name, values in row.items():
         if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
-            raise PrebuiltError(f"{place}: {name} holds NaN, infinity or no number; mend it or leave it out")
+            raise PrebuiltError(f"{place}: {name} holds NaN, infinity or no number", "mend it or leave it out")
         if (limits := ranges.get(name)) and values.size and not limits[0] <= values.min() <= values.max() <= limits[1]:
             raise PrebuiltError(
-                f"{place}: {name} spans {values.min()} to {values.max()}, expected {limits[0]} to {limits[1]}; "
-                "mend it or leave it out"
+                f"{place}: {name} spans {values.min()} to {values.max()}, expected {limits[0]} to {limits[1]}",
+                "mend it or leave it out",
             )
 
 
@@ -75,7 +75,7 @@ def check_values(row: Arrays, ranges: Json, place: str) -> None:
 def making(destination: Path) -> Iterator[Path]:
     """A folder that takes the name `destination` only once it is whole."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise PrebuiltError(f"{destination} exists; remove it, or choose another --out")
+        raise PrebuiltError(f"{destination} exists", "remove it, or choose another --out")
     destination.parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f".{destination.name}-", dir=destination.parent))
     try:
@@ -98,38 +98,30 @@ def write(
     labels: list[str] | None = None,
     shares: dict[str, float] | None = None,
     parent: str | None = None,
-) -> Json:
+) -> Manifest:
     def checked() -> Iterator[Arrays]:
         for index, row in enumerate(samples):
             check_values(row, ranges or {}, f"sample {index}")
             yield row
 
     if count < 1:
-        raise PrebuiltError("that leaves no samples; give at least one")
+        raise PrebuiltError("that leaves no samples", "give at least one")
     inputs = rows.write(folder, "input", count, checked())
     for name, limits in (ranges or {}).items():
-        inputs[name]["range"] = limits
-    tolerances = {
-        label: {"expected": share, "tolerance": sample_manifest.share_tolerance(share, count)}
-        for label, share in (shares or {}).items()
+        inputs[name] = inputs[name]._replace(range=tuple(limits) if limits else None)
+    expected = {
+        label: Share(share, sample_manifest.share_tolerance(share, count)) for label, share in (shares or {}).items()
     }
-    groups = labels is not None and {"labels": labels} | recipe.without_defaults({"shares": tolerances})
-    manifest = {
-        "format": sample_manifest.FORMAT,
-        "count": count,
-        "synthetic": synthetic,
-        "seed": seed,
-        "inputs": inputs,
-        "order": random.Random(seed).sample(range(count), count),
-    } | recipe.without_defaults({"groups": groups, "parent": parent})
-    return finish(folder, manifest)
+    groups = None if labels is None else Groups(labels, expected)
+    order = random.Random(seed).sample(range(count), count)
+    return finish(folder, Manifest(sample_manifest.FORMAT, count, synthetic, inputs, order, seed, groups, parent))
 
 
-def finish(folder: Path, manifest: Json) -> Json:
-    manifest = manifest | {"complete": True}
+def finish(folder: Path, manifest: Manifest) -> Manifest:
+    manifest = manifest._replace(complete=True)
     if fault := sample_manifest.inconsistency(manifest):
-        raise PrebuiltError(f"the set would be invalid: {fault}; change the samples or what is expected of them")
-    durable.replace(folder / sample_manifest.NAME, documents.render(manifest))
+        raise PrebuiltError(f"the set would be invalid: {fault}", "change the samples or what is expected of them")
+    durable.replace(folder / sample_manifest.NAME, documents.render(typed.to_json(manifest)))
     return manifest
 
 

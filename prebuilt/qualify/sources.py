@@ -4,21 +4,20 @@ import os
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from prebuilt.core import files, sample_manifest
-from prebuilt.core.errors import PrebuiltError, UsageError, unknown
-from prebuilt.inputs import onnx
+from prebuilt.errors import PrebuiltError, UsageError, unknown
 from prebuilt.qualify import rows
 from prebuilt.qualify.rows import Arrays
+from prebuilt.scan import onnx, sample_manifest
+from prebuilt.storage import files
 
 Interface = dict[str, onnx.Value]
-Ranges = dict[str, list[float]]
+Ranges = Mapping[str, Sequence[float] | None]
 
 
 class _Array(NamedTuple):
@@ -33,7 +32,7 @@ def synthetic(interface: Interface, seed: int, ranges: Ranges | None = None) -> 
     for name, (dtype, shape) in interface.items():
         is_float = np.dtype(dtype).kind == "f"
         default = (0.05, 1) if is_float else (0, {"uint8": 255, "int8": 127}.get(dtype, 1))
-        low, high = (ranges or {}).get(name, default)
+        low, high = (ranges or {}).get(name) or default
         values = generator.uniform(low, high, shape) if is_float else generator.integers(int(low), int(high) + 1, shape)
         arrays[name] = np.asarray(values, dtype=dtype)
     return arrays
@@ -48,10 +47,10 @@ class Loose:
             raise unknown("input", input_name, interface)
         for source in sources:
             if not os.path.exists(source):
-                raise UsageError(f"{source} does not exist; name a .npz or .npy file, or a folder of them")
+                raise UsageError(f"{source} does not exist", "name a .npz or .npy file, or a folder of them")
         paths = [path for source in sources for path in sample_manifest.source_files(source)]
         if not paths:
-            raise PrebuiltError(f"{', '.join(sources)} holds no .npz or .npy file; name the folder that does")
+            raise PrebuiltError(f"{', '.join(sources)} holds no .npz or .npy file", "name the folder that does")
         self.bundles = [(bundle, self._count(bundle)) for bundle in self._bundles(paths, input_name)]
         self.count = sum(count for _, count in self.bundles)
 
@@ -73,7 +72,8 @@ class Loose:
         if missing := [name for name in self.interface if name not in found]:
             raise PrebuiltError(
                 f"{place} has no array for the input {missing[0]}: it has {', '.join(found) or 'none'}, and the "
-                f"model takes {', '.join(self.interface)}; name each array, or each .npy file, after its input"
+                f"model takes {', '.join(self.interface)}",
+                "name each array, or each .npy file, after its input",
             )
         return {name: found[name] for name in self.interface}
 
@@ -93,19 +93,19 @@ class Loose:
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
             with open(path, "rb") as file:
                 cure = "run git lfs pull" if files.pointer_oid(file.read(files.POINTER_BYTES)) else "save it again"
-            raise PrebuiltError(f"{path} is not a whole .npz file ({error}); {cure}") from None
+            raise PrebuiltError(f"{path} is not a whole .npz file ({error})", f"{cure}") from None
         return self._whole(found, path)
 
     def _count(self, bundle: dict[str, _Array]) -> int:
         counts = {name: len(self._stacked(name, array)) for name, array in bundle.items()}
         if len(set(counts.values())) > 1:
             raise PrebuiltError(
-                f"{next(iter(bundle.values())).place}: the inputs hold different numbers of samples, {counts}; "
-                "save as many of each"
+                f"{next(iter(bundle.values())).place}: the inputs hold different numbers of samples, {counts}",
+                "save as many of each",
             )
         return next(iter(counts.values()))
 
-    def _stacked(self, name: str, source: _Array) -> NDArray[Any]:
+    def _stacked(self, name: str, source: _Array) -> rows.Array:
         array, shape = rows.mapped(*source), self.interface[name].shape
         forms = (shape, shape[1:]) if shape[:1] == (1,) else (shape,)  # a batch axis of 1 may be left out
         if array.shape in forms:
@@ -114,7 +114,8 @@ class Loose:
             return array
         raise PrebuiltError(
             f"{source.place} has the shape {array.shape}, and the input {name} takes {shape}, "
-            "alone or stacked along a first axis; reshape it"
+            "alone or stacked along a first axis",
+            "reshape it",
         )
 
     def __iter__(self) -> Iterator[Arrays]:
@@ -122,7 +123,7 @@ class Loose:
             for index in range(count):
                 yield {name: self._converted(name, source, index) for name, source in bundle.items()}
 
-    def _converted(self, name: str, source: _Array, index: int) -> NDArray[Any]:
+    def _converted(self, name: str, source: _Array, index: int) -> rows.Array:
         dtype, shape = self.interface[name]
         row = np.array(self._stacked(name, source)[index]).reshape(shape)
         wants_float = np.dtype(dtype).kind == "f"
@@ -133,5 +134,5 @@ class Loose:
             if wants_float or np.array_equal(converted, row):
                 return converted
         raise PrebuiltError(
-            f"{source.place}, sample {index}, is {row.dtype}, and the input {name} takes {dtype}; convert it yourself"
+            f"{source.place}, sample {index}, is {row.dtype}, and the input {name} takes {dtype}", "convert it yourself"
         )

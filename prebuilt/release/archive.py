@@ -7,9 +7,9 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from prebuilt.core import documents, files
-from prebuilt.core.errors import PrebuiltError, UsageError
-from prebuilt.core.protocol import ARCHIVE_SUFFIXES
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.protocol import ARCHIVE_SUFFIXES
+from prebuilt.storage import files, typed
 
 MAX_BYTES = 8 << 30
 MAX_MEMBERS = 10_000
@@ -42,20 +42,20 @@ class _Bounded(gzip.GzipFile):
 
 
 def is_safe_name(name: str) -> bool:
-    return all(map(documents.is_file_name, name.split("/")))
+    return all(map(typed.is_file_name, name.split("/")))
 
 
 def extract(source: files.StrPath, folder: Path) -> list[str]:
     """Plain files only, into an empty folder. Returns their names."""
     if not os.path.isfile(source):
-        raise UsageError(f"{source} does not exist; name an archive")
+        raise UsageError(f"{source} does not exist", "name an archive")
     names, total = [], 0
     try:
         with _Bounded(source) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             for count, member in enumerate(archive):
                 name, total = member.name.removeprefix("./"), total + member.size
                 if refusal := _refusal(member, name, count, total, folder):
-                    raise PrebuiltError(f"{source}: the member {member.name!r} {refusal}; get the archive again")
+                    raise PrebuiltError(f"{source}: the member {member.name!r} {refusal}", "get the archive again")
                 if content := archive.extractfile(member):
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with open(folder / name, "xb") as file:
@@ -64,7 +64,7 @@ def extract(source: files.StrPath, folder: Path) -> list[str]:
             while stream.read(files.BLOCK):  # to the end, where gzip checks its sum
                 pass
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RecursionError, ValueError) as error:
-        raise PrebuiltError(f"{source} is not a whole .tar.gz ({error}); get it again") from None
+        raise PrebuiltError(f"{source} is not a whole .tar.gz ({error})", "get it again") from None
     return names
 
 

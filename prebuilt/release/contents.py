@@ -9,13 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from prebuilt.core import cache, check_file, checksums, digests, documents, files, signing
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.protocol import PROVENANCE, SUMS
-from prebuilt.inputs.assess import Assessment, assess_record
-from prebuilt.inputs.declaration import Declaration, from_record, is_inside
-from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.errors import PrebuiltError
+from prebuilt.protocol import PROVENANCE, SUMS
+from prebuilt.records import check_file, recipe
+from prebuilt.records.record import AnyRecord, Record
 from prebuilt.release import archive
+from prebuilt.scan.declaration import Declaration, is_inside
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import cache, checksums, digests, documents, files, signing
+from prebuilt.verify.assess import Assessment, assess_record
+from prebuilt.verify.declarations import from_record
 
 SIGNATURE = SUMS + signing.SUFFIX
 
@@ -57,7 +60,7 @@ def check(folder: Path, members: list[str] | None, signers: str | None, tinygrad
     """Raises for what is wrong with the files. What is wrong with a record is in its verdict."""
     folder = folder.resolve()
     if not (folder / SUMS).is_file():
-        raise PrebuiltError(f"{SUMS} is missing, so this is no release; make one with prebuilt package")
+        raise PrebuiltError(f"{SUMS} is missing, so this is no release", "make one with prebuilt package")
     data, signer = documents.read_bytes(folder / SUMS), ""
     if signers or ((folder / SIGNATURE).exists() and signing.is_available()):
         signer = signing.check(data, folder / SIGNATURE, signers, signing.RELEASE)
@@ -74,12 +77,12 @@ def check(folder: Path, members: list[str] | None, signers: str | None, tinygrad
     for name in found:
         place = os.path.dirname(folder / name)
         for record in snapshot.check_file(place).records():
-            assessments.append(assess_record(_shipped(from_record(place, record), folder, tinygrad), record, snapshot))
+            assessments.append(assess_record(_in_archive(place, record, folder, tinygrad), record, snapshot))
             used |= {os.path.normpath(os.path.join(os.path.dirname(name), file)) for file in record.pinned_files}
     if strays := sorted(name for name in listed if files.whole_name(name) not in used):
-        raise PrebuiltError(f"{SUMS} lists {', '.join(strays)}, which no record accounts for; get the release again")
+        raise PrebuiltError(f"{SUMS} lists {', '.join(strays)}, which no record accounts for", "get the release again")
     if not assessments:
-        raise PrebuiltError("it holds no record; get the release again")
+        raise PrebuiltError("it holds no record", "get the release again")
     return Release(listed, signer, assessments)
 
 
@@ -95,12 +98,15 @@ def _file_fault(folder: Path, name: str, digest: str, known: digests.Digests) ->
     return "" if actual == (digest, False) else f"{name} is not the file that {SUMS} lists"
 
 
-def _shipped(declaration: Declaration, folder: Path, tinygrad: str | None) -> Declaration:
+def _in_archive(place: str, record: AnyRecord, folder: Path, tinygrad: str | None) -> Declaration:
     """Inputs count only if they are within the release's folder: what lies around it is not its tree."""
 
     def is_within(path: str | None) -> bool:
         return bool(path and is_inside(os.path.relpath(path, folder)) and os.path.isdir(path))
 
+    declaration = from_record(place, record)
+    if isinstance(record, Record):  # an archive cannot be compiled again, so a newer plugin leaves it as it is
+        declaration = declaration._replace(settings=recipe.without_digests(record.recipe))
     root = declaration.root if is_within(declaration.root) else os.path.join(folder, os.devnull.lstrip(os.sep))
     own = declaration.tinygrad if is_within(declaration.tinygrad) else None
-    return declaration._replace(root=root, tinygrad=tinygrad or own, shipped=True)
+    return declaration._replace(root=root, tinygrad=tinygrad or own, in_archive=True)

@@ -6,26 +6,31 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from prebuilt.core import flags, pilot, receipts, recipe
-from prebuilt.core.digests import Digests
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs.assess import Assessment
-from prebuilt.inputs.tree import assess_tree
-from prebuilt.jobs.load_check import with_load_check
+from prebuilt import kinds
+from prebuilt.errors import PrebuiltError
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.qualify import evidence, pilot
+from prebuilt.records import flags
+from prebuilt.records.built import RanOn
+from prebuilt.records.record import ReceiptKind, Record
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.assess import Assessment
+from prebuilt.verify.load_check import with_load_check
+from prebuilt.verify.tree import assess_tree
 
 
-class Demands(NamedTuple):
+class Requirements(NamedTuple):
     production: bool = False
     flags: dict[str, str] | None = None  # that every tinygrad build must have
     sources: bool = True  # whether every input must be there
 
 
 def assess_for_release(
-    path: str, demands: Demands, scons_arguments: Sequence[str], settle: bool = True
+    path: str, required: Requirements, scons_arguments: Sequence[str], settle: bool = True
 ) -> list[Assessment]:
     """Every record under a path, reading every byte, or an error that lists all the faults."""
     tree = assess_tree([path], Digests(), settle=settle)
-    found = [*tree.unreadable, *faults(tree.assessments, demands)]
+    found = [*tree.unreadable, *faults(tree.assessments, required)]
     if not tree.assessments and not found:
         found.append(f"there is no record under {path}")
     for root in sorted({each.declaration.root for each in tree.assessments} | {os.path.realpath(path)}):
@@ -41,42 +46,54 @@ def refuse(found: list[str]) -> None:
         )
 
 
-def faults(assessments: Iterable[Assessment], demands: Demands) -> list[str]:
+def faults(assessments: Iterable[Assessment], required: Requirements) -> list[str]:
     return [
         f"{os.path.relpath(os.path.join(each.declaration.folder, each.declaration.name))}: {fault}"
         for each in assessments
-        for fault in _faults(each, demands)
+        for fault in _faults(each, required)
     ]
 
 
-def _faults(found: Assessment, demands: Demands) -> Iterator[str]:
+def _faults(found: Assessment, required: Requirements) -> Iterator[str]:
     record, present = found.record, found.facts.recipe
     if not found.verdict.ok or not record:
         yield found.verdict.summary()
         return
-    if not record.ours:
+    if not isinstance(record, Record):
         yield "an old record cannot pin tinygrad in a release; run prebuilt adopt"
-    if demands.sources and (absent := [*found.verdict.unchecked, *found.facts.vouched]):
+    if required.sources and (absent := [*found.verdict.unchecked, *found.facts.vouched]):
         yield f"{', '.join(absent)} is missing; package from a source tree"
-    if demands.flags and "tinygrad" in present:
+    if required.flags and "tinygrad" in present:
         actual = found.declaration.flags
-        if lacking := {name: value for name, value in demands.flags.items() if actual.get(name) != value}:
+        if lacking := {name: value for name, value in required.flags.items() if actual.get(name) != value}:
             yield f"it was not built with {flags.spell(lacking)}"
-    agreed, piloted = (found.facts.receipts.get(kind) for kind in (receipts.AGREEMENT, receipts.PILOT))
-    is_held = demands.production and recipe.is_model(present)
-    if is_held and (not agreed or agreed["samples"]["synthetic"] or agreed["ran_on"] != "target"):
+    receipts = evidence.gather(found.declaration, record, found.declaration.folder, Digests()).summaries
+    if required.production:
+        yield from _production_faults(found, receipts)
+    elif (piloted := receipts.get(ReceiptKind.PILOT)) and piloted.result is pilot.Result.FAIL:
+        yield _pilot_fault(piloted)
+    yield from with_load_check(found).verdict.reasons
+
+
+def _production_faults(found: Assessment, receipts: dict[ReceiptKind, evidence.Summary]) -> Iterator[str]:
+    if isinstance(found.record, Record) and found.record.built.agreement and found.record.built.agreement.synthetic:
+        yield "production needs agreement on real samples; name them with samples="
+    if not isinstance(kinds.spec_of(found.facts.recipe), ModelSpec):
+        return
+    agreed, piloted = receipts.get(ReceiptKind.AGREEMENT), receipts.get(ReceiptKind.PILOT)
+    if not agreed or agreed.is_rehearsal or agreed.ran_on is not RanOn.TARGET:
         yield (
             "production needs agreement on real samples on the target hardware; "
             "run prebuilt qualify --samples there, without a pilot's --against or --budget-ms"
         )
-    if demands.production and record.built.get("agreement", {}).get("synthetic"):
-        yield "production needs agreement on real samples; name them with samples="
-    if piloted and (piloted["result"] == pilot.FAIL or (is_held and piloted["result"] != pilot.PASS)):
-        yield f"its pilot's result is {piloted['result']}: {piloted['faults'][0]}"
-    elif is_held and not piloted:
+    if not piloted:
         yield "production needs a passing pilot; run prebuilt qualify --against BASELINE, or with --budget-ms"
-    if not (loaded := with_load_check(found).verdict).ok:
-        yield loaded.reasons[0]
+    elif piloted.result is not pilot.Result.PASS:
+        yield _pilot_fault(piloted)
+
+
+def _pilot_fault(piloted: evidence.Summary) -> str:
+    return f"its pilot's result is {piloted.result}: {piloted.faults[0]}"
 
 
 def _declaration_faults(root: str, arguments: Sequence[str]) -> list[str]:
@@ -86,5 +103,5 @@ def _declaration_faults(root: str, arguments: Sequence[str]) -> list[str]:
     result = subprocess.run(
         command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
-    lines = [line.rpartition("prebuilt: ")[2] for line in result.stderr.splitlines() if line.strip()]
+    lines = [line for line in result.stderr.splitlines() if line.strip()]
     return [f"scons prebuilt-verify: {line}" for line in lines[-40:] or ["it failed"]] if result.returncode else []

@@ -6,20 +6,22 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from prebuilt.core import check_file, checksums, digests, documents, durable, files, signing
-from prebuilt.core.check_file import Record
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
-from prebuilt.inputs.assess import Assessment
-from prebuilt.inputs.declaration import is_inside
+from prebuilt import kinds
+from prebuilt.errors import PrebuiltError
+from prebuilt.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
+from prebuilt.records import check_file
+from prebuilt.records.record import Record
 from prebuilt.release import archive, contents, provenance
+from prebuilt.scan.declaration import is_inside
+from prebuilt.storage import checksums, digests, documents, durable, files, signing
+from prebuilt.verify.assess import Assessment
 
 
 def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
     """Files keep their paths from `base`. Returns how many records it holds."""
     is_archive = out.name.endswith(ARCHIVE_SUFFIXES)
     if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
-        raise PrebuiltError(f"{out} exists, and is not just an earlier release; remove it, or name another")
+        raise PrebuiltError(f"{out} exists, and is not just an earlier release", "remove it, or name another")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         (folder := Path(scratch, "release")).mkdir()
@@ -56,13 +58,13 @@ def _is_replaceable(folder: Path) -> bool:
 
 def _fill(folder: Path, assessments: list[Assessment], base: str, chunk_over: int | None) -> dict[str, Record]:
     records = {}
-    entries: dict[str, documents.Json] = {}
+    by_folder: dict[str, list[Record]] = {}
     for found in assessments:
         record, place = found.record, os.path.relpath(found.declaration.folder, base)
-        if not record or all(name.endswith(".onnx") for name in record.outputs):
-            continue  # a step on the way: a release has no ONNX
+        if not isinstance(record, Record) or not kinds.spec_of(record.recipe).is_shipped:
+            continue
         if not is_inside(place):
-            raise PrebuiltError(f"{found.declaration.folder} is outside {base}; package a folder that holds it")
+            raise PrebuiltError(f"{found.declaration.folder} is outside {base}", "package a folder that holds it")
         (folder / place).mkdir(parents=True, exist_ok=True)
         for name in record.pinned_files:
             source, copy = os.path.join(found.declaration.folder, name), folder / place / name
@@ -73,7 +75,7 @@ def _fill(folder: Path, assessments: list[Assessment], base: str, chunk_over: in
                 for form in files.forms(source):
                     shutil.copyfile(form, folder / place / os.path.basename(form))
         records[os.path.normpath(os.path.join(place, record.name))] = record
-        entries.setdefault(place, {})[record.name] = record.entry()
-    for place, document in entries.items():
-        (folder / place / check_file.NAME).write_bytes(documents.render(document))
+        by_folder.setdefault(place, []).append(record)
+    for place, listed in by_folder.items():
+        (folder / place / check_file.NAME).write_bytes(documents.render({each.name: each.entry() for each in listed}))
     return records

@@ -1,9 +1,10 @@
 """An in-toto statement with SLSA provenance v1. It holds no time or host, so equal inputs give equal bytes."""
 
-import prebuilt
-from prebuilt.core import digests, documents, recipe
-from prebuilt.core.check_file import Record
-from prebuilt.core.documents import Json
+from prebuilt.records import recipe
+from prebuilt.records.record import Record
+from prebuilt.storage import digests, documents, typed
+from prebuilt.storage.documents import Json
+from prebuilt.version import VERSION
 
 
 def _resources(named: dict[str, str]) -> list[Json]:
@@ -18,7 +19,7 @@ def statement(shipped: dict[str, str], records: dict[str, Record]) -> Json:
         if tinygrad := record.recipe.get("tinygrad"):
             dependencies[f"tinygrad of {label}"] = digests.sha256(documents.canonical(tinygrad["files"]))
         settings = {part: value for part, value in record.recipe.items() if part not in ("inputs", "tinygrad")}
-        parameters[label] = {"key": record.ours["key"], **settings}
+        parameters[label] = {"key": record.key, **settings}
     return {
         "_type": "https://in-toto.io/Statement/v1",
         "subject": _resources(shipped),
@@ -27,11 +28,11 @@ def statement(shipped: dict[str, str], records: dict[str, Record]) -> Json:
             "buildDefinition": {
                 "buildType": "urn:scons-prebuilt:release:v1",
                 "externalParameters": {"records": parameters},
-                "internalParameters": {"built": {label: record.built for label, record in records.items()}},
+                "internalParameters": {
+                    "built": {label: typed.to_json(record.built) for label, record in records.items()}
+                },
                 "resolvedDependencies": _resources(dependencies),
             },
-            "runDetails": {
-                "builder": {"id": "urn:scons-prebuilt", "version": {"scons-prebuilt": prebuilt.__version__}}
-            },
+            "runDetails": {"builder": {"id": "urn:scons-prebuilt", "version": {"scons-prebuilt": VERSION}}},
         },
     }

@@ -6,9 +6,10 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from prebuilt.core import digests, files, recipe, replaced
-from prebuilt.inputs.assess import Assessment
-from prebuilt.inputs.declaration import is_inside
+from prebuilt.records import recipe
+from prebuilt.scan.declaration import is_inside
+from prebuilt.storage import digests, files, replaced
+from prebuilt.verify.assess import Assessment
 
 
 def strip(
@@ -20,7 +21,7 @@ def strip(
     doomed: set[str] = set()
     kept: set[str] = set()
     for each in assessments:
-        for name in recipe.inputs(each.facts.recipe, "onnx", "external"):
+        for name in recipe.inputs(each.facts.recipe, recipe.Role.ONNX, recipe.Role.EXTERNAL):
             path = each.declaration.path(name)
             # Nothing could vouch for a generated file that has no record, once it was gone.
             is_unvouched = name in each.facts.recipe.get("generated", ()) and path not in recorded

@@ -9,11 +9,19 @@ import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from prebuilt.core import check_file, digests, documents, durable, files, replaced
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.protocol import SUMS, UNPACKING
+from prebuilt.errors import PrebuiltError
+from prebuilt.protocol import SUMS, UNPACKING
+from prebuilt.records import check_file
+from prebuilt.records.record import Record
 from prebuilt.release import archive, contents
+from prebuilt.storage import digests, documents, durable, files, replaced, typed
+
+
+class _Journal(NamedTuple):
+    install: list[str]
+    remove: list[str]
 
 
 def unpack(
@@ -31,7 +39,8 @@ def unpack(
             release = contents.check(new, members, signers, tinygrad).require_ok(source)
             if not tinygrad and (own := _own_tinygrad(release, new, destination)):
                 release = contents.check(new, members, signers, own).require_ok(source)
-            durable.replace(work / "journal.json", documents.render(_plan(members, new, destination, say)))
+            journal = _plan(members, new, destination, say)
+            durable.replace(work / "journal.json", documents.render(typed.to_json(journal)))
             durable.flush(destination)
         finally:
             _settle(destination)
@@ -43,14 +52,19 @@ def unpack(
 def _own_tinygrad(release: contents.Release, new: Path, destination: Path) -> str | None:
     """The tinygrad that the records name, if the destination has one: the release will run on it."""
     for found in release.assessments:
-        if found.record and (name := found.record.recipe.get("tinygrad", {}).get("path")):
-            place = destination / os.path.relpath(found.declaration.folder, new) / found.record.ours["layout"]["root"]
+        record = found.record
+        if (
+            isinstance(record, Record)
+            and "tinygrad" in record.recipe
+            and (name := record.recipe["tinygrad"].get("path"))
+        ):
+            place = destination / os.path.relpath(found.declaration.folder, new) / record.layout.root
             if os.path.isdir(checkout := os.path.normpath(place / name)):
                 return str(checkout)
     return None
 
 
-def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str], None]) -> documents.Json:
+def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str], None]) -> _Journal:
     """Everything that could fail is done here, before the journal."""
     wholes = {files.whole_name(name) for name in (*members, contents.SIGNATURE)}
     present = {os.path.relpath(form, destination) for name in wholes for form in files.forms(destination / name)}
@@ -59,7 +73,7 @@ def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str],
         nearest = next(parent for parent in path.parents if os.path.lexists(parent))
         if path.resolve() != path or path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise PrebuiltError(
-                f"{path} is behind a link, is a folder or cannot be written; clear the way, and try again"
+                f"{path} is behind a link, is a folder or cannot be written", "clear the way, and try again"
             )
     for name in sorted(present):
         digest = digests.of_bytes([destination / name])
@@ -71,18 +85,17 @@ def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str],
         durable.flush(path)
     for name in members:
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
-    return {"install": sorted(members, key=lambda name: name == SUMS), "remove": sorted(present - set(members))}
+    return _Journal(sorted(members, key=lambda name: name == SUMS), sorted(present - set(members)))
 
 
 def _settle(destination: Path) -> None:
     work = destination / UNPACKING
     if (work / "journal.json").exists():
-        plan = documents.read(work / "journal.json")
-        documents.check_shape(plan, {"install": [str], "remove": [str]}, work / "journal.json")
-        names = list(filter(archive.is_safe_name, plan["remove"] + plan["install"]))
+        plan = typed.parse(_Journal, documents.read(work / "journal.json"), work / "journal.json")
+        names = list(filter(archive.is_safe_name, plan.remove + plan.install))
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # done before a crash
-                if name in plan["install"]:
+                if name in plan.install:
                     os.replace(work / "new" / name, destination / name)
                 else:
                     os.unlink(destination / name)

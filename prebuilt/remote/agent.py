@@ -22,13 +22,14 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
+Message = dict[str, Any]
 MARK = b"\x1eprebuilt "
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 2, 30
 # What the far Python is started with: it reads a length, then this file.
 BOOT = "import sys; s = sys.stdin.buffer; exec(s.read(int(s.readline())))"
 
 
-def encode(message: dict[str, Any]) -> bytes:
+def encode(message: Message) -> bytes:
     return MARK + json.dumps(message).encode() + b"\n"
 
 
@@ -47,7 +48,7 @@ def copy(read: Callable[[int], bytes], size: int, destination: str) -> str:
 class Link:
     def __init__(self, source: IO[bytes], sink: IO[bytes], incoming: str) -> None:
         self.source, self.sink, self.incoming = source, sink, incoming
-        self.messages: queue.Queue[dict[str, Any]] = queue.Queue()
+        self.messages: queue.Queue[Message] = queue.Queue()
         self.heard, self.ended, self.lock = time.monotonic(), False, threading.Lock()
 
     def is_lost(self) -> bool:
@@ -71,13 +72,13 @@ class Link:
         finally:
             self.ended = True
 
-    def receive(self) -> dict[str, Any]:
+    def receive(self) -> Message:
         while not self.is_lost():
             with contextlib.suppress(queue.Empty):
                 return self.messages.get(timeout=0.1)
         raise SystemExit(1)
 
-    def send(self, message: dict[str, Any], path: str | None = None) -> None:
+    def send(self, message: Message, path: str | None = None) -> None:
         with self.lock, contextlib.suppress(BrokenPipeError):
             self.sink.write(encode(message | ({"size": os.path.getsize(path)} if path else {})))
             if path:
@@ -110,7 +111,7 @@ def _claim(jobs: str) -> str:
     return work
 
 
-def _lay_out(job: dict[str, Any], received: str, work: str, link: Link) -> None:
+def _lay_out(job: Message, received: str, work: str, link: Link) -> None:
     def place(name: str, digest: str) -> bool:
         try:
             with open(blob := os.path.join(received, digest), "rb") as file:

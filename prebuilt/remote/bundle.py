@@ -3,29 +3,45 @@
 import os
 from pathlib import Path
 
-from prebuilt.core import files, recipe
-from prebuilt.core.digests import Digests, of_bytes
-from prebuilt.core.documents import Json
-from prebuilt.inputs import scan, tinygrad_tree
-from prebuilt.inputs.declaration import Declaration, is_inside
-from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.records import recipe
+from prebuilt.scan import scan, tinygrad_tree
+from prebuilt.scan.declaration import Declaration, is_inside
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import files
+from prebuilt.storage.digests import Digests, of_bytes
+from prebuilt.storage.documents import Json
+from prebuilt.tasks.samples import Measure
 
 _PLUGIN = Path(__file__).parent.parent
 
 
 class Bundle:
     def __init__(self) -> None:
-        self.paths = {f"plugin/prebuilt/{path.relative_to(_PLUGIN)}": str(path) for path in _PLUGIN.rglob("*.py")}
+        ours = (path for path in _PLUGIN.rglob("*") if path.suffix in (".py", ".c", ".h"))
+        self.paths = {f"plugin/prebuilt/{path.relative_to(_PLUGIN)}": str(path) for path in ours}
         self.links: dict[str, str] = {}
 
     def add(self, folder: str, path: str) -> None:
         """A file in whatever form it has."""
         self.paths |= {os.path.join(folder, os.path.basename(form)): form for form in files.forms(path)}
 
-    def add_tree(self, declaration: Declaration, made_from: recipe.Recipe, package: str, inputs: bool) -> Json:
+    def add_trial(self, request: Measure) -> None:
+        """The reference outputs were worked out here, so the far side needs no onnxruntime."""
+        far = relocated(request, os.curdir)
+        for path, place in ((request.pickle, far.pickle), (request.metadata, far.metadata)):
+            self.add(str(place.parent), str(path))
+        for near, there in (
+            (request.prepared.inputs, far.prepared.inputs),
+            (request.prepared.reference, far.prepared.reference),
+        ):
+            if near and there:
+                for array in near.arrays.values():
+                    self.add(str(there.folder), str(near.folder / array.file))
+
+    def add_tree(self, declaration: Declaration, made_from: recipe.Recipe, package: str, inputs: bool) -> Declaration:
         """tinygrad, and if asked the inputs. Returns the declaration as the far side needs it."""
         reached: dict[str, str] = {}
-        for script in recipe.inputs(made_from, "script") if inputs else ():
+        for script in recipe.inputs(made_from, recipe.Role.SCRIPT) if inputs else ():
             # Uncut: what ignore_imports keeps out of the key is imported all the same.
             reached |= scan.reached_by(declaration, script, package, Snapshot(Digests()), cut=False)
         names = {*recipe.inputs(made_from), *(os.path.relpath(real, declaration.root) for real in reached.values())}
@@ -51,7 +67,7 @@ class Bundle:
         checkout = far(checkout) if "path" in settings and is_inside(checkout) else "installed"
         listed = tinygrad_tree.list_files(package, settings.get("scope"))
         self.paths |= {os.path.join(checkout, name): path for name, path in listed.items()}
-        return declaration._asdict() | {"root": root, "folder": far(folder), "tinygrad": checkout, "shipped": False}
+        return declaration._replace(root=root, folder=far(folder), tinygrad=checkout, in_archive=False)
 
     def manifest(self) -> Json:
         known = Digests(_PLUGIN)
@@ -59,3 +75,16 @@ class Bundle:
         known.save()
         executable = [name for name, path in self.paths.items() if os.stat(path).st_mode & 0o100]
         return {"files": digests, "executable": executable, "links": self.links}
+
+
+def relocated(request: Measure, folder: str) -> Measure:
+    """With its files where they lie in a far job's folder."""
+    inputs, reference = request.prepared.inputs, request.prepared.reference
+    return request._replace(
+        pickle=Path(folder, "outputs", request.pickle.name),
+        metadata=Path(folder, "outputs", request.metadata.name),
+        prepared=request.prepared._replace(
+            inputs=inputs._replace(folder=Path(folder, "samples")),
+            reference=reference and reference._replace(folder=Path(folder, "reference")),
+        ),
+    )

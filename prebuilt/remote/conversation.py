@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from prebuilt.core import files
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
 from prebuilt.remote import agent
 from prebuilt.remote.bundle import Bundle
+from prebuilt.storage import files
+from prebuilt.storage.documents import Json
 
 _MAX_LINE = 64 << 20
 
@@ -53,11 +53,11 @@ class Conversation:
                 elif "file" in message:
                     actual = agent.copy(self._read, message["size"], str(outputs[message["file"]]))
                     if actual != message["sha256"]:
-                        raise PrebuiltError(f"{message['file']} arrived damaged; run scons again")
+                        raise PrebuiltError(f"{message['file']} arrived damaged", "run scons again")
                 self.on_message(message)
             return dict(message["result"])
         except (KeyError, TypeError, ValueError) as error:
-            raise PrebuiltError(f"its answer cannot be understood ({error!r}); run scons again") from None
+            raise PrebuiltError(f"its answer cannot be understood ({error!r})", "run scons again") from None
         finally:
             self._over = True
             self._wake.set()

@@ -6,37 +6,16 @@ import time
 import urllib.parse
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, missing_extra
+from prebuilt.errors import PrebuiltError, missing_extra
 from prebuilt.remote import agent
 from prebuilt.remote.conversation import Channel, LinkLost
+from prebuilt.storage.documents import Json
 
 _CONNECT_SECONDS = 10
 _WORKERLESS_SECONDS = 10  # long enough for a nanny to restart a worker
-# The task, as text because the workers have nothing of ours installed. It joins the agent to two queues.
-# If its worker dies, Dask runs it elsewhere, and it announces a new attempt.
-_RELAY = """
-import contextlib, subprocess, sys, threading, uuid
-from distributed import Queue, get_client
-client, attempt = get_client(), uuid.uuid4().hex
-down, up = (Queue(attempt + way, client, maxsize=8) for way in ("down", "up"))
-process = subprocess.Popen([sys.executable, "-c", BOOT], stdin=-1, stdout=-1, stderr=-2)
-def feed():
-    with contextlib.suppress(Exception), process.stdin:
-        while data := down.get(timeout=SILENCE):
-            process.stdin.write(data)
-            process.stdin.flush()
-threading.Thread(target=feed, daemon=True).start()
-Queue(NAME, client).put(attempt)
-with process.stdout:
-    while data := process.stdout.read1(1 << 20):
-        up.put(data, timeout=SILENCE)
-process.wait()
-with contextlib.suppress(Exception):
-    up.put(b"", timeout=1)
-"""
 
 
 class _Superseded(Exception):
@@ -48,8 +27,9 @@ class _Task:
         self.distributed, self.client, self.kind = distributed, client, kind
         name = f"prebuilt-{uuid.uuid4().hex}"
         self.attempts = distributed.Queue(name, client)
-        scope = {"NAME": name, "BOOT": agent.BOOT, "SILENCE": agent.SILENCE_SECONDS}
-        self.future = client.submit(exec, _RELAY, scope, key=name, resources={kind: 1})
+        source = f"{Path(__file__).with_name('relay.py').read_text()}\nrelay(*ARGUMENTS)"
+        scope = {"ARGUMENTS": (name, agent.BOOT, agent.SILENCE_SECONDS)}
+        self.future = client.submit(exec, source, scope, key=name, resources={kind: 1})
         self._staffed = self._checked = time.monotonic()
 
     def next_attempt(self) -> str | None:
@@ -97,7 +77,7 @@ def offered(client: Any) -> dict[str, int]:
 
 
 def _no_worker(kind: str) -> PrebuiltError:
-    return PrebuiltError(f"no worker offers {kind}; start one with: dask worker ADDRESS --resources {kind}=1")
+    return PrebuiltError(f"no worker offers {kind}", f"start one with: dask worker ADDRESS --resources {kind}=1")
 
 
 def run(
@@ -124,7 +104,7 @@ def run(
         raise
     except Exception as error:  # Dask's own kinds: a closed connection, a task that killed its workers
         cause = str(error).partition("\n")[0][:300]
-        raise PrebuiltError(f"{type(error).__name__}: {cause}; check the scheduler and its workers") from None
+        raise PrebuiltError(f"{type(error).__name__}: {cause}", "check the scheduler and its workers") from None
 
 
 def _attempts(
@@ -142,6 +122,6 @@ def _attempts(
             attempt = newer.args[0]
             say("its worker was lost, and another runs it again")
         except LinkLost:
-            raise PrebuiltError("the job's process ended on the worker; it needs Python 3.11 or later") from None
+            raise PrebuiltError("the job's process ended on the worker", "it needs Python 3.11 or later") from None
         finally:
             queues.close()

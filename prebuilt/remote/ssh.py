@@ -10,10 +10,10 @@ import tempfile
 import urllib.parse
 from collections.abc import Callable
 
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, UsageError
+from prebuilt.errors import PrebuiltError, UsageError
 from prebuilt.remote import agent
 from prebuilt.remote.conversation import Channel, LinkLost
+from prebuilt.storage.documents import Json
 
 # A comma device keeps numpy in this environment, which a shell that is not a login shell may not select.
 _FIND_PYTHON = 'p=/usr/local/venv/bin/python3; [ -x "$p" ] || p=python3; exec "$p" -c "$0"'
@@ -36,9 +36,9 @@ class _Pipes:
 def _command(url: urllib.parse.SplitResult, python: str | None) -> list[str]:
     program = shlex.split(os.environ.get("PREBUILT_SSH", "ssh"))
     if not program or not shutil.which(program[0]):
-        raise PrebuiltError("ssh is not installed; install OpenSSH's client")
+        raise PrebuiltError("ssh is not installed", "install OpenSSH's client")
     if url.password:
-        raise UsageError("a password in the address is not used; set up a key for ssh")
+        raise UsageError("a password in the address is not used", "set up a key for ssh")
     # Batch mode never asks, so an unknown host key is refused. The far shell sees no name of any file.
     options = [
         "-T",

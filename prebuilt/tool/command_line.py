@@ -3,22 +3,22 @@
 import os
 import re
 import sys
-from typing import Any
 
 from SCons.Subst import SUBST_CMD
 
-from prebuilt.core import flags
-from prebuilt.core.errors import UsageError
-from prebuilt.core.protocol import HOME, ROOT, STAGE
+from prebuilt.errors import UsageError
+from prebuilt.protocol import HOME, ROOT, STAGE
+from prebuilt.records import flags
+from prebuilt.tool.scons import Argument, Environment, Node
 
 _ASSIGNMENT = r"""\s*([A-Z_][A-Z0-9_]*)=((?:[^\s"']|"[^"]*"|'[^']*')*)\s+(?=[^\s&;|])"""
 
 
-def lift_flags(env: Any, action: Any) -> tuple[flags.Flags, str]:
+def lift_flags(env: Environment, action: Argument) -> tuple[flags.Flags, str]:
     """openpilot's SConscripts write flags before the command. They are flags like any other."""
     lines = [action] if isinstance(action, str) else action
     if not lines or not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
-        raise UsageError("PrebuiltCommand takes a command line, or a list of them; put Python code in a script")
+        raise UsageError("PrebuiltCommand takes a command line, or a list of them", "put Python code in a script")
     line = lines[0] if len(lines) == 1 else " && ".join(f"( {line} )" for line in lines)
     assigned: flags.Flags = {}
     while match := re.match(_ASSIGNMENT, line):
@@ -28,7 +28,7 @@ def lift_flags(env: Any, action: Any) -> tuple[flags.Flags, str]:
     return assigned, line
 
 
-def portable(env: Any, text: str) -> str:
+def portable(env: Environment, text: str) -> str:
     top = env.Dir("#").abspath
     # The interpreter's folder is first on a child's PATH.
     places = {
@@ -43,7 +43,7 @@ def portable(env: Any, text: str) -> str:
     return text.replace(f"/{STAGE}", STAGE)
 
 
-def expand(env: Any, line: str, outputs: list[str], sources: list[Any]) -> str:
+def expand(env: Environment, line: str, outputs: list[str], sources: list[Node]) -> str:
     """Substitute as env.Command would, with targets in a folder that becomes the stage."""
     import shlex
 

@@ -1,11 +1,13 @@
 """The builders' keywords: their defaults, and the checks on their values."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from prebuilt.core.errors import UsageError, unknown
+from prebuilt.errors import UsageError, unknown
+from prebuilt.tool.scons import Argument, Environment
 
-SHARED: dict[str, Any] = {
+Values = dict[str, Argument]  # by keyword
+
+SHARED: Values = {
     "profile": "cpu",
     "flags": None,
     "tinygrad": None,
@@ -27,9 +29,7 @@ MODEL = SHARED | {
 }
 COMMAND = SHARED | {"name": None, "in_place": False}
 RELEASE = {"sign": None, "production": False, "require_profile": None, "require_flags": None, "chunk_over": None}
-QUANTIZE: dict[str, Any] = dict.fromkeys(
-    ("calibration", "samples", "thresholds", "input_specs", "input_name", "out_dir")
-)
+QUANTIZE: Values = dict.fromkeys(("calibration", "samples", "thresholds", "input_specs", "input_name", "out_dir"))
 AIHUB = QUANTIZE | dict.fromkeys(("device", "options", "job_names", "budgets", "aihub_python"))
 AIHUB |= {"runtime": "tflite", "timeout": 3600, "chunk": False}
 DEFAULTS = MODEL | COMMAND | RELEASE | AIHUB
@@ -44,7 +44,7 @@ def variable(keyword: str) -> str:
     return f"PREBUILT_{keyword.upper()}"
 
 
-def resolve(env: Any, given: dict[str, Any], allowed: Iterable[str]) -> tuple[Any, dict[str, Any]]:
+def resolve(env: Environment, given: Values, allowed: Iterable[str]) -> tuple[Environment, Values]:
     """The environment with upper-case keywords laid over it, as for any builder, and each keyword's value."""
     if strange := [name for name in given if name not in allowed and not name.isupper()]:
         raise unknown("keyword", strange[0], allowed)
@@ -59,7 +59,7 @@ def resolve(env: Any, given: dict[str, Any], allowed: Iterable[str]) -> tuple[An
     return env, values
 
 
-def module_names(value: Any) -> list[str]:
+def module_names(value: Argument) -> list[str]:
     names = value.split() if isinstance(value, str) else list(value or ())
     for name in names:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
@@ -67,7 +67,7 @@ def module_names(value: Any) -> list[str]:
     return sorted(set(names))
 
 
-def shapes(value: Any) -> dict[str, list[int]]:
+def shapes(value: Argument) -> dict[str, list[int]]:
     is_valid = isinstance(value or {}, Mapping) and all(
         isinstance(name, str) and isinstance(shape, list | tuple) and all(type(n) is int and n > 0 for n in shape)
         for name, shape in (value or {}).items()
@@ -77,7 +77,7 @@ def shapes(value: Any) -> dict[str, list[int]]:
     return {name: list(shape) for name, shape in (value or {}).items()}
 
 
-def positive(keyword: str, value: Any) -> float:
+def positive(keyword: str, value: Argument) -> float:
     if type(value) not in (int, float) or not 0 < value < float("inf"):
         raise UsageError(f"{keyword} must be a positive number, not {value!r}")
     return float(value)

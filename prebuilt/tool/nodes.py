@@ -1,23 +1,20 @@
-"""The scanner, the node for tinygrad, and deciders that look at content."""
+"""The nodes of inputs, the one node for tinygrad, and deciders that look at content."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
 
 from SCons.Node.Python import Value
-from SCons.Scanner import ScannerBase
 
-from prebuilt.core import digests, documents, files
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs import tinygrad_tree
-from prebuilt.inputs.declaration import Declaration, is_inside
-
-if TYPE_CHECKING:
-    from prebuilt.tool.run import Run
+from prebuilt.errors import PrebuiltError
+from prebuilt.scan import tinygrad_tree
+from prebuilt.scan.declaration import Declaration, is_inside
+from prebuilt.storage import digests, documents, files
+from prebuilt.tool.run import Run
+from prebuilt.tool.scons import Environment, Node
 
 
-def stored(node: Any) -> Any:
+def stored(node: Node) -> Node:
     """A chunked file's only node is its manifest."""
     manifest = node.dir.entries.get(node.name + files.MANIFEST)
     if node.has_builder() or not (
@@ -27,37 +24,24 @@ def stored(node: Any) -> Any:
     return node.dir.File(node.name + files.MANIFEST)
 
 
-def _scan(node: Any, env: Any, path: Any) -> list[Any]:
-    """The ONNX files with their external data, and the scripts with their imports.
-
-    An absent input is left out: SCons would stop at it, and a release has no ONNX.
-    """
-    rule = node.attributes.prebuilt
-    inputs = [each.actual() for each in rule.named] + [_file(env, rule.run.root, p) for p in rule.found_inputs()]
-    inputs += [each.srcnode() for each in rule.samples if each.srcnode().has_explicit_builder()]
-    return [each for each in dict.fromkeys(map(stored, inputs)) if each.has_builder() or each.exists()]
+def file(env: Environment, root: str, name: str) -> Node:
+    if is_inside(name):
+        return env.fs.Top.File(os.path.join(os.curdir, name))
+    return env.fs.File(os.path.normpath(os.path.join(root, name)))
 
 
-def _file(env: Any, root: str, path: str) -> Any:
-    name = os.path.relpath(path, root)
-    return env.fs.Top.File(os.path.join(os.curdir, name)) if is_inside(name) else env.fs.File(path)
-
-
-SCANNER = ScannerBase(_scan, "prebuilt inputs")
-
-
-def environment(env: Any) -> Any:
-    """One in which SCons does not hash our inputs a second time: the gate has read them."""
+def environment(env: Environment) -> Environment:
+    """One in which SCons does not hash our inputs a second time: the verdict has read them."""
     override = env.Override({"PREBUILT_RULE": True})
     override.__dict__["decide_source"] = override.__dict__["decide_target"] = _is_gone
     return override
 
 
-def _is_gone(dependency: Any, *_: Any) -> bool:
+def _is_gone(dependency: Node, *_: object) -> bool:
     return not dependency.exists()
 
 
-def output_changed(dependency: Any, target: Any, previous: Any, *_: Any) -> bool:
+def output_changed(dependency: Node, target: Node, previous: object, *_: object) -> bool:
     """For what depends on an output: its joined bytes count, whatever its mtime and the tree's Decider."""
     try:
         parts = files.parts(dependency.abspath.removesuffix(files.MANIFEST))
@@ -84,8 +68,6 @@ class _Tinygrad(Value):  # type: ignore[misc]
         return digests.sha256(documents.canonical(listed))
 
 
-def tinygrad(run: Run, declaration: Declaration) -> Any:
-    key = declaration.tinygrad, declaration.settings["tinygrad"].get("scope")
-    if key not in run.tinygrad_nodes:
-        run.tinygrad_nodes[key] = _Tinygrad(run, *key)
-    return run.tinygrad_nodes[key]
+def tinygrad(run: Run, declaration: Declaration) -> Node:
+    folder, scope = declaration.tinygrad, declaration.settings["tinygrad"].get("scope")
+    return run.once(("tinygrad", folder, scope), lambda: _Tinygrad(run, folder, scope))

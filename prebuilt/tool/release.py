@@ -1,22 +1,23 @@
 """PrebuiltRelease."""
 
 from pathlib import Path
-from typing import Any
 
 from SCons.Action import Action
 from SCons.Node.Python import Value
 
-from prebuilt.core import digests, documents, flags
-from prebuilt.core.errors import PrebuiltError, UsageError, explain
-from prebuilt.core.protocol import ARCHIVE_SUFFIXES, SUMS
-from prebuilt.inputs.assess import assess
-from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.errors import PrebuiltError, UsageError, explain
+from prebuilt.protocol import ARCHIVE_SUFFIXES, SUMS
+from prebuilt.records import flags
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import digests, documents
 from prebuilt.tool import keywords
 from prebuilt.tool.rule import Rule
 from prebuilt.tool.run import Run, failure
+from prebuilt.tool.scons import Argument, Environment, Failure, Node, Nodes
+from prebuilt.verify.assess import assess
 
 
-def release(env: Any, target: Any, source: Any, **given: Any) -> Any:
+def release(env: Environment, target: Argument, source: Argument, **given: Argument) -> Nodes:
     env, values = keywords.resolve(env, given, keywords.RELEASE)
     nodes = env.arg2nodes(source, env.fs.Entry)
     if strangers := [str(node) for node in nodes if not isinstance(getattr(node.attributes, "prebuilt", None), Rule)]:
@@ -40,7 +41,7 @@ def release(env: Any, target: Any, source: Any, **given: Any) -> Any:
 class _Contents(Value):  # type: ignore[misc]
     """Changes when a record, a verdict or an option of the release does."""
 
-    def __init__(self, place: Any, rules: list[Rule], options: dict[str, Any]) -> None:
+    def __init__(self, place: Node, rules: list[Rule], options: keywords.Values) -> None:
         super().__init__(f"prebuilt records for {place.get_internal_path()}")
         self.place, self.rules, self.options = place, rules, options
 
@@ -51,11 +52,11 @@ class _Contents(Value):  # type: ignore[misc]
         return signature
 
 
-def _announce(target: Any, source: Any, env: Any) -> str:
+def _announce(target: Nodes, source: Nodes, env: Environment) -> str:
     return f"prebuilt: packaging {source[0].place}"
 
 
-def _act(target: Any, source: Any, env: Any) -> Any:
+def _act(target: Nodes, source: Nodes, env: Environment) -> Failure | None:
     from prebuilt.release import gate
     from prebuilt.release.package import package
 
@@ -63,7 +64,7 @@ def _act(target: Any, source: Any, env: Any) -> Any:
     try:
         snapshot = Snapshot(digests.Digests())
         assessments = [assess(rule.declaration, snapshot) for rule in contents.rules]
-        gate.refuse(gate.faults(assessments, gate.Demands(bool(options["production"]), options["require_flags"])))
+        gate.refuse(gate.faults(assessments, gate.Requirements(bool(options["production"]), options["require_flags"])))
         package(assessments, Run.of(env).root, Path(contents.place.abspath), options["sign"], options["chunk_over"])
     except (PrebuiltError, OSError) as error:
         return failure(explain(error))

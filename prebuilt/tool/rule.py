@@ -1,58 +1,77 @@
 """One declaration in SCons's graph.
 
 SCons's signatures never decide anything here: they trust mtimes, and a fresh clone has none. The outputs
-depend on a gate that asks for the verdict, and the action asks again before it does anything.
+depend on a node that asks for the verdict, and the action asks again before it does anything.
 """
 
 import functools
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from SCons.Action import Action
 from SCons.Builder import Builder
 from SCons.Node import NodeList
 from SCons.Node.Python import Value
+from SCons.Scanner import ScannerBase
 
-from prebuilt.core import files, recipe, verdict
-from prebuilt.core.errors import PrebuiltError, UsageError, explain
-from prebuilt.inputs.assess import Assessment, assess
-from prebuilt.inputs.declaration import Declaration, name_in_tree
-from prebuilt.tool import command_line, nodes
+from prebuilt.errors import PrebuiltError, UsageError, explain
+from prebuilt.kinds import Spec
+from prebuilt.records import recipe
+from prebuilt.records.recipe import Role
+from prebuilt.records.verdict import State
+from prebuilt.scan.declaration import Declaration, name_in_tree
+from prebuilt.storage import files
+from prebuilt.tool import nodes
 from prebuilt.tool.run import ALL, Run, failure
+from prebuilt.tool.scons import Environment, Failure, Node
+from prebuilt.verify.assess import Assessment, assess
 
 
 class Named(NamedTuple):
     """An input that the SConscript names."""
 
-    node: Any
-    role: str
-    part: str = ""  # the part of the recipe that holds its name, if any
+    node: Node
+    role: Role
 
-    def actual(self) -> Any:
+    def actual(self) -> Node:
         """In a VariantDir a file is either generated there, or is read from the source tree."""
         return self.node if self.node.has_builder() else self.node.srcnode()
 
+    def name(self, root: str) -> str:
+        return name_in_tree(root, self.actual().abspath)
+
+    def is_generated(self) -> bool:
+        return bool(nodes.stored(self.actual()).has_builder())
+
+
+class Asked(NamedTuple):
+    """What a builder was given. Which inputs are generated is known only after every SConscript is read, and so
+    are their names: until then the declaration lacks them, and the spec cannot be made."""
+
+    declaration: Declaration
+    make_spec: Callable[[], Spec]
+    folder: Node
+    named: Sequence[Named]
+    samples: Sequence[Node] = ()
+    work_groups: Named | None = None
+
 
 class Rule:
-    def __init__(self, run: Run, env: Any, declaration: Declaration, folder: Any, named: list[Named]) -> None:
-        self.run, self.env, self.named = run, env, named
-        self._partial = declaration
-        self.command: str | None = None
-        self.samples: list[Any] = []
-        self.make_job: Any = None  # for a build that is not tinygrad's
+    def __init__(self, env: Environment, asked: Asked) -> None:
+        self.run, self.env, self.asked = Run.of(env), env, asked
         self._assessed: tuple[object, Assessment | None] = (None, None)
-
+        run, declaration, folder = self.run, asked.declaration, asked.folder
         suffix = files.MANIFEST if declaration.chunk else ""
         self.nodes = NodeList(folder.srcnode().File(name + suffix) for name in declaration.outputs)
         if (declaration.folder, declaration.name) in run.rules or any(node.has_builder() for node in self.nodes):
             raise UsageError(
-                f"{declaration.name} is declared twice in {folder}; give one of them another out_dir or name"
+                f"{declaration.name} is declared twice in {folder}", "give one of them another out_dir or name"
             )
         run.rules[declaration.folder, declaration.name] = self
-
-        gate = Value(f"prebuilt verdict on {os.path.relpath(declaration.folder, run.root)}/{declaration.name}")
-        gate.Decider(self._needs_action)
-        _BUILDER(nodes.environment(env), self.nodes, [gate])
+        verdict = Value(f"prebuilt verdict on {os.path.relpath(declaration.folder, run.root)}/{declaration.name}")
+        verdict.Decider(self._needs_action)
+        _BUILDER(nodes.environment(env), self.nodes, [verdict])
         if "tinygrad" in declaration.settings:
             env.Depends(self.nodes, nodes.tinygrad(run, declaration))
         for node in self.nodes:
@@ -65,32 +84,20 @@ class Rule:
         if folder.srcnode() is not folder:
             env.Depends(folder, self.nodes)
 
-    def ask_for_agreement(self, samples: Any, thresholds: Any) -> None:
-        from prebuilt.core.agreement import check_thresholds
-
-        demand = {"samples": ""} | recipe.without_defaults({"thresholds": check_thresholds(thresholds or {})})
-        if samples:
-            self.samples = self.env.arg2nodes(samples, self.env.fs.Entry)
-            demand["samples"] = name_in_tree(self.run.root, self.samples[0].srcnode().abspath)
-        self._partial = self._partial._replace(qualification=demand)
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return self.asked.make_spec()
 
     @functools.cached_property
     def declaration(self) -> Declaration:
-        """Completed after every SConscript is read: only then is it known which inputs are generated."""
-        settings, named, generated = dict(self._partial.settings), {}, set()
-        for each in self.named:
-            name = name_in_tree(self.run.root, each.actual().abspath)
-            named[name] = each.role
-            if each.part:
-                settings[each.part] = name
-            if nodes.stored(each.actual()).has_builder():
-                generated.add(name)
-        if generated:
-            settings["generated"] = sorted(generated)
-        if self.command is not None:
-            sources = [each.actual() for each in self.named if not each.part]
-            settings["command"] = command_line.expand(self.env, self.command, settings["outputs"], sources)
-        return self._partial._replace(settings=settings, named=named | self._partial.named)
+        partial, root = self.asked.declaration, self.run.root
+        settings = partial.settings | self.spec.to_recipe()
+        if self.asked.work_groups:
+            settings["work_groups"] = self.asked.work_groups.name(root)
+        if self._generated:
+            settings["generated"] = sorted({each.name(root) for each in self._generated})
+        named = {each.name(root): each.role for each in self.asked.named}
+        return partial._replace(settings=settings, named={**named, **partial.named})
 
     def assessment(self) -> Assessment | None:
         """None where the action has an error to report. SCons asks often, and before inputs are generated."""
@@ -105,41 +112,41 @@ class Rule:
 
     @functools.cached_property
     def _generated(self) -> list[Named]:
-        return [each for each in self.named if nodes.stored(each.actual()).has_builder()]
+        return [each for each in self.asked.named if each.is_generated()]
 
-    def found_inputs(self) -> list[str]:
+    def dependencies(self) -> list[Node]:
+        """The ONNX files with their external data, and the scripts with their imports.
+
+        An absent input is left out: SCons would stop at it, and a release has no ONNX.
+        """
+        inputs = [each.actual() for each in self.asked.named]
+        if found := self.assessment():
+            roles = (role for role in Role if role is not Role.SAMPLES)
+            present = (name for name, digest in recipe.inputs(found.facts.recipe, *roles).items() if digest)
+            inputs += [nodes.file(self.env, self.run.root, name) for name in present]
+        inputs += [each.srcnode() for each in self.asked.samples if each.srcnode().has_explicit_builder()]
+        return [each for each in dict.fromkeys(map(nodes.stored, inputs)) if each.has_builder() or each.exists()]
+
+    def _needs_action(self, *_: object) -> bool:
         found = self.assessment()
-        named = recipe.inputs(found.facts.recipe, "onnx", "external", "script", "import", "source") if found else {}
-        return [self.declaration.path(name) for name, digest in named.items() if digest]
+        if not found or found.verdict.state is not State.FRESH:
+            return True
+        if self.run.option("mode") == "force" or self.run.option("adopt") or self.run.option("push"):
+            return True
+        return self.run.snapshot.has_stage(self.declaration.folder)
 
-    def _needs_action(self, *_: Any) -> bool:
-        found = self.assessment()
-        is_fresh = found and found.verdict.state == verdict.FRESH
-        is_asked = self.run.option("mode") == "force" or self.run.option("adopt") or self.run.option("push")
-        return not is_fresh or is_asked or self.run.snapshot.has_stage(self._partial.folder)
-
-    def act(self) -> Any:
-        from prebuilt import remote
-        from prebuilt.jobs.build import Build, Options
+    def act(self) -> Failure | None:
+        from prebuilt.build.adopt import adopt
+        from prebuilt.build.build import Build
+        from prebuilt.tool.build_options import options_for
 
         run = self.run
-        host = {name: os.pathsep.join(map(str, self.env.Flatten(value))) for name, value in self.env["ENV"].items()}
         try:
             if run.option("adopt"):
-                from prebuilt.jobs.adopt import adopt
-
                 adopt(self.declaration, run.digests, run.console)
-                return None
-            options = Options(
-                mode=run.option("mode"),
-                replace=run.option("replace"),
-                strict=run.was_named(self.nodes),
-                host=host,
-                shared=run.shared_store(self.env),
-                push=run.option("push"),
-                make_job=self.make_job or remote.job_maker(run.setting(self.env, "on", has_option=True)),
-            )
-            Build(self.declaration, options, run.digests, run.console).run()
+            else:
+                options = options_for(run, self.env, self.nodes)
+                Build(self.declaration, self.spec, options, run.digests, run.console).run()
         except (PrebuiltError, OSError) as error:
             return failure(explain(error))
         finally:
@@ -147,14 +154,19 @@ class Rule:
         return None
 
 
-def _act(target: list[Any], source: list[Any], env: Any) -> Any:
-    return target[0].attributes.prebuilt.act()
+def _rule_of(node: Node) -> Rule:
+    rule: Rule = node.attributes.prebuilt
+    return rule
 
 
-def _announce(target: list[Any], source: list[Any], env: Any) -> str | None:
+def _act(target: list[Node], source: list[Node], env: Environment) -> Failure | None:
+    return _rule_of(target[0]).act()
+
+
+def _announce(target: list[Node], source: list[Node], env: Environment) -> str | None:
     """The action speaks for itself. Under -n it does not run, so the verdict is printed for it."""
-    rule = target[0].attributes.prebuilt
-    if custom := env.subst("$PREBUILTCOMSTR", target=target, source=[each.actual() for each in rule.named]):
+    rule = _rule_of(target[0])
+    if custom := env.subst("$PREBUILTCOMSTR", target=target, source=[each.actual() for each in rule.asked.named]):
         return str(custom)
     if not env.GetOption("no_exec"):
         return None
@@ -162,4 +174,5 @@ def _announce(target: list[Any], source: list[Any], env: Any) -> str | None:
     return f"prebuilt: {rule.declaration.label} is {found.verdict.summary() if found else 'unreadable'}"
 
 
-_BUILDER = Builder(action=Action(_act, _announce), target_scanner=nodes.SCANNER)
+_SCANNER = ScannerBase(lambda node, env, path: _rule_of(node).dependencies(), "prebuilt inputs")
+_BUILDER = Builder(action=Action(_act, _announce), target_scanner=_SCANNER)

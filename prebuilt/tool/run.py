@@ -7,7 +7,8 @@ import contextlib
 import os
 import signal
 import types
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeVar, cast
 
 import SCons.dblite
 import SCons.SConsign
@@ -15,15 +16,20 @@ import SCons.Script
 from SCons.Action import Action
 from SCons.Errors import BuildError
 
-from prebuilt.core.digests import Digests
-from prebuilt.core.errors import PrebuiltError, UsageError, explain
-from prebuilt.inputs.snapshot import Snapshot
-from prebuilt.jobs.console import Console
+from prebuilt.children.console import Console
+from prebuilt.errors import PrebuiltError, explain
+from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage.digests import Digests
+from prebuilt.tool.scons import Argument, Environment, Failure, Nodes
 
-if TYPE_CHECKING:
-    from prebuilt.tool.rule import Rule
-
+T = TypeVar("T")
 ALL, VERIFY = "prebuilt", "prebuilt-verify"
+
+
+class Declared(Protocol):
+    @property
+    def declaration(self) -> Declaration: ...
 
 
 class _SConsConsole(Console):
@@ -46,19 +52,18 @@ class _SConsConsole(Console):
 
 class Run:
     @classmethod
-    def of(cls, env: Any) -> Run:
+    def of(cls, env: Environment) -> Run:
         """Kept on the top folder's node, which every Environment shares."""
         attributes = env.fs.Top.attributes
         if not hasattr(attributes, "prebuilt"):
             attributes.prebuilt = cls(env)
         return attributes.prebuilt  # type: ignore[no-any-return]
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Environment) -> None:
         _add_options()
         self.root: str = os.path.realpath(env.fs.Top.abspath)
-        self.rules: dict[tuple[str, str], Rule] = {}
-        self.tinygrad_nodes: dict[object, Any] = {}
-        self._stores: dict[str, Any] = {}
+        self.rules: dict[tuple[str, str], Declared] = {}
+        self._made: dict[Hashable, object] = {}
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
         self.console = _SConsConsole()
@@ -67,44 +72,21 @@ class Run:
         env.Alias(ALL)
         env.AlwaysBuild(env.Alias(VERIFY, [], Action(self._verify, None)))
 
-    def option(self, name: str) -> Any:
+    def option(self, name: str) -> Argument:
         return SCons.Script.GetOption(f"prebuilt_{name}")
 
-    def setting(self, env: Any, name: str, has_option: bool = False) -> str | None:
-        """From the command line, else the construction variable, else the shell's variable of the same name."""
-        variable = f"PREBUILT_{name.upper()}"
-        value = (has_option and self.option(name)) or env.get(variable) or os.environ.get(variable)
-        if value and str(value).startswith("#"):
-            value = env.Entry(value)
-        return str(getattr(value, "abspath", value)) if value else None
-
-    def shared_store(self, env: Any) -> Any:
-        """One object for each store, so that one that is down is waited for once."""
-        if not (url := self.setting(env, "store", has_option=True)):
-            if self.option("push"):
-                raise UsageError("--prebuilt-push needs a store; add --prebuilt-store=URL")
-            return None
-        from prebuilt.jobs.store import Shelf
-        from prebuilt.remote import stores
-
-        store = self._stores.get(url) or self._stores.setdefault(url, stores.open_store(url, self.console))
-        return Shelf(store, store.name, self.setting(env, "signers"), self.setting(env, "sign"))
+    def once(self, what: Hashable, make: Callable[[], T]) -> T:
+        """The one such thing of this run."""
+        if what not in self._made:
+            self._made.setdefault(what, make())  # of two threads, the first wins
+        return cast(T, self._made[what])
 
     def forget(self) -> None:
         """After the tree may have changed."""
         self.snapshot = Snapshot(self.digests)
 
-    def was_named(self, nodes: list[Any]) -> bool:
-        paths = {node.abspath for node in nodes}
-        starts = (SCons.Script.GetLaunchDir(), nodes[0].fs.Top.abspath)
-        return any(
-            target in (ALL, VERIFY)
-            or any(os.path.normpath(os.path.join(s, target.lstrip("#"))) in paths for s in starts)
-            for target in map(str, SCons.Script.COMMAND_LINE_TARGETS)
-        )
-
-    def _verify(self, target: Any, source: Any, env: Any) -> Any:
-        from prebuilt.inputs.declared import check_declarations
+    def _verify(self, target: Nodes, source: Nodes, env: Environment) -> Failure | None:
+        from prebuilt.verify.declared import check_declarations
 
         try:
             declarations = [rule.declaration for rule in self.rules.values()]
@@ -114,7 +96,7 @@ class Run:
         return failure("\n".join(faults)) if faults else None
 
 
-def failure(message: str) -> Any:
+def failure(message: str) -> Failure:
     return BuildError(errstr="\n".join(f"prebuilt: {line}" for line in message.splitlines()), status=1, exitstatus=1)
 
 

@@ -2,34 +2,34 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 from SCons.Errors import UserError
 
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
 from prebuilt.tool import keywords
 from prebuilt.tool.run import Run
+from prebuilt.tool.scons import Argument, Environment, Nodes
 
 _BUILDERS = {
     "PrebuiltModel": ("builders", "model"),
     "PrebuiltCommand": ("builders", "command"),
     "PrebuiltRelease": ("release", "release"),
-    "PrebuiltQuantize": ("aihub", "quantize"),
-    "PrebuiltAIHub": ("aihub", "aihub"),
+    "PrebuiltQuantize": ("derived", "quantize"),
+    "PrebuiltAIHub": ("derived", "aihub"),
 }
 
 
-def generate(env: Any) -> None:
+def generate(env: Environment) -> None:
     Run.of(env)
     env.SetDefault(**{keywords.variable(name): default for name, default in keywords.DEFAULTS.items()})
     for name, (module, function) in _BUILDERS.items():
         env.AddMethod(_builder(module, function), name)
 
 
-def _builder(module: str, function: str) -> Callable[..., Any]:
+def _builder(module: str, function: str) -> Callable[..., Nodes]:
     """Imported on use: a tree pays only for the builders that it calls."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Argument, **kwargs: Argument) -> Nodes:
         try:
             return getattr(importlib.import_module(f"prebuilt.tool.{module}"), function)(*args, **kwargs)
         except PrebuiltError as error:

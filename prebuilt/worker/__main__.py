@@ -1,4 +1,4 @@
-"""`python -m prebuilt.worker REQUEST RESULT`: run one task, from a JSON request to a JSON result."""
+"""`python -m prebuilt.worker TASK REQUEST REPLY GO`: run one task of prebuilt.tasks, from JSON to JSON."""
 
 import atexit
 import gc
@@ -6,29 +6,44 @@ import importlib
 import json
 import os
 import sys
+import time
 import traceback
+import typing
 from pathlib import Path
 
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
+from prebuilt.storage import typed
+from prebuilt.tasks import Nothing, Reply
 from prebuilt.worker import compat
 
 
-def main(request_path: str, result_path: str) -> None:
+def main(task: str, request_path: str, reply_path: str, go: str) -> None:
     gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
-    request = json.loads(Path(request_path).read_text())
-    module, function = request.pop("task").rsplit(".", 1)
-    try:
-        result = {"value": getattr(importlib.import_module(f"prebuilt.worker.{module}"), function)(**request)}
-    except PrebuiltError as error:
-        result = {"error": str(error)}
-    except Exception as error:
-        traceback.print_exc()
-        cause = compat.known_cause(error)
-        result = {"error": cause} if cause else {"crash": f"{type(error).__name__}: {error}"}
-    Path(result_path).write_text(json.dumps(result))
+    Path(reply_path).write_text(json.dumps(typed.to_json(_reply(task, Path(request_path), go))))
     atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped
     sys.stdout.flush()
     os._exit(0)
+
+
+def _reply(task: str, request_path: Path, go: str) -> Reply:
+    module_name, _, name = task.rpartition(".")
+    try:
+        module = importlib.import_module(f"prebuilt.worker.{module_name}")
+        function = getattr(module, name)
+        request = typed.parse(typing.get_type_hints(function)["request"], json.loads(request_path.read_text()), task)
+        if go:  # this process was started beside the one whose work it needs, to be ready when that ends
+            module.get_ready()
+            while not os.path.exists(go):
+                time.sleep(0.005)
+        result = function(request)
+        return Reply(Nothing() if result is None else result)
+    except PrebuiltError as error:
+        return Reply(cause=error.cause, cure=error.cure)
+    except Exception as error:
+        traceback.print_exc()
+        if cause := compat.known_cause(error):
+            return Reply(cause=cause)
+        return Reply(cause=f"{type(error).__name__}: {error}", crashed=True)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from prebuilt.core import cache, digests, documents, durable
-from prebuilt.core.errors import PrebuiltError, missing_extra
+from prebuilt.errors import PrebuiltError, missing_extra
+from prebuilt.storage import cache, digests, documents, durable
 from prebuilt.worker import progress
-from prebuilt.worker.startup import SETTINGS
+from prebuilt.worker.settings import SETTINGS
 
 _CREATORS = ("create_quantize_job", "create_compile_job", "create_link_job", "create_inference_job")
 
@@ -29,7 +29,7 @@ def connected(timeout: float, again: bool) -> Iterator["Hub"]:
             raise KeyError("api_token")
     except Exception:
         path = api_utils.get_config_path()
-        raise PrebuiltError(f"{path} is missing or holds no token; run qai-hub configure --api_token TOKEN") from None
+        raise PrebuiltError(f"{path} is missing or holds no token", "run qai-hub configure --api_token TOKEN") from None
     config.verbose = False
     try:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -55,7 +55,7 @@ class Hub:
     def _entry(self, identity: object) -> str:
         """`identity` is all that decides the thing, the ids of its inputs among that."""
         account = self.client.config.api_url, digests.sha256(self.client.config.api_token.encode())
-        return os.path.join(SETTINGS["cache"], "aihub", digests.sha256(documents.canonical([account, identity])))
+        return os.path.join(SETTINGS.cache, "aihub", digests.sha256(documents.canonical([account, identity])))
 
     def _recall(self, identity: object) -> str | None:
         saved = cache.read_entry(self._entry(identity))
@@ -80,7 +80,9 @@ class Hub:
 
     def _require_leave(self, what: str) -> None:
         if not self.may_submit:
-            raise PrebuiltError(f"no {what} is known for these inputs; start from an earlier step, or give --model-id")
+            raise PrebuiltError(
+                f"no {what} is known for these inputs", "start from an earlier step, or give --model-id"
+            )
 
     def model(self, digest: str, path: Callable[[], str]) -> Any:
         if not (model := self._known(["model", digest], self.client.get_model)):
@@ -118,7 +120,7 @@ class Hub:
             time.sleep(pause := min(pause * 1.5, 10))
         if not status.success:
             self.forget([step, identity])
-            raise PrebuiltError(f"the {step} job failed: {status.message or 'no reason given'}; see {job.url}")
+            raise PrebuiltError(f"the {step} job failed: {status.message or 'no reason given'}", f"see {job.url}")
         return self.client.get_job(job.job_id)
 
     @contextlib.contextmanager

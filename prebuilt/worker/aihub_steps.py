@@ -11,110 +11,101 @@ from typing import Any
 
 import numpy as np
 
-from prebuilt.core import digests
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, missing_extra
+from prebuilt.errors import PrebuiltError, missing_extra
 from prebuilt.qualify import rows
+from prebuilt.storage import digests, typed
+from prebuilt.storage.documents import Json
+from prebuilt.tasks.aihub import Device, Done, Profile, Runtime, Source, Step, Steps
+from prebuilt.tasks.samples import Prepared, Stacks
 from prebuilt.worker import progress
 from prebuilt.worker.aihub_client import Hub, connected
 
 _TARGETS = {"tflite": "tflite", "onnx": "onnx", "qnn_context_binary": "qnn_dlc"}
-_POSITION = {"quantize": 0, "compile": 1, "validate": 2, "profile": 2, "inference": 2, "download": 3}
 
 
-def run(
-    plan: Json,
-    settings: Json,
-    last: str,
-    source: Json | None = None,
-    specs: list[Any] | None = None,
-    calibration: Json | None = None,
-    samples: Json | None = None,
-    output_names: list[str] | None = None,
-    outputs: str | None = None,
-    download: str | None = None,
-) -> Json:
-    with connected(plan["timeout"], plan["again"]) as hub:
-        steps = _Steps(hub, settings, specs or [], plan["first"])
-        result: Json = {"sdk": importlib.metadata.version("qai-hub")}
-        if steps.device:
-            result["device"] = {"name": steps.device.name, "os": steps.device.os}
-        if "model_id" in settings:
-            model = hub.client.get_model(settings["model_id"])
+def run(request: Steps) -> Done:
+    plan, target, source = request.plan, request.target, request.source
+    with connected(plan.timeout, plan.again) as hub:
+        steps, profile, outputs = _Steps(hub, request), None, None
+        if target.model_id:
+            model = hub.client.get_model(target.model_id)
         else:
             assert source
-            hub.may_submit = _POSITION[plan["first"]] <= (0 if calibration else 1)
-            model = hub.model(source["digest"], lambda: _uploadable(source))
-        if calibration and steps.begins("quantize"):
-            model = steps.quantize(model, calibration)
-        if last != "quantize" and steps.begins("compile"):
+            hub.may_submit = not (Step.QUANTIZE if request.calibration else Step.COMPILE).is_before(plan.first)
+            model = hub.model(source.digest, lambda: _uploadable(source))
+        if request.calibration and steps.begins(Step.QUANTIZE):
+            model = steps.quantize(model, request.calibration)
+        if request.compiles and steps.begins(Step.COMPILE):
             model = steps.compile(model)
-        if last == "inference":
+        if request.runs:
             hub.may_submit = True
-            result |= steps.infer(model, samples, output_names or [], outputs)
-        if download:
-            _download(model, Path(download))
+            profile, outputs = steps.infer(model, request)
+        if request.download:
+            _download(model, request.download)
         toolchain = {key.name.lower(): value for key, value in model.metadata.items()}
-        return result | {"model_id": model.model_id, "toolchain": toolchain}
+        device = Device(steps.device.name, steps.device.os) if steps.device else None
+        return Done(importlib.metadata.version("qai-hub"), model.model_id, toolchain, device, profile, outputs)
 
 
-def _uploadable(source: Json) -> str:
+def _uploadable(source: Source) -> str:
     """The service takes external data as one file named *.data, in a folder with the model."""
-    if not source["external"]:
-        return str(source["path"])
-    if len(source["external"]) > 1 or not source["external"][0].endswith(".data") or "/" in source["external"][0]:
-        raise PrebuiltError(f"it takes one external file, named *.data, not {source['external']}; export the model so")
+    if not source.external:
+        return str(source.path)
+    if len(source.external) > 1 or not source.external[0].endswith(".data") or "/" in source.external[0]:
+        raise PrebuiltError(f"it takes one external file, named *.data, not {source.external}", "export the model so")
     folder = os.path.join(tempfile.mkdtemp(dir="."), "model.onnx")
-    return str(shutil.copytree(os.path.dirname(source["path"]), folder))
+    return str(shutil.copytree(os.path.dirname(source.path), folder))
 
 
 class _Steps:
-    def __init__(self, hub: Hub, settings: Json, specs: list[Any], first: str) -> None:
-        self.hub, self.client, self.settings, self.specs, self.first = hub, hub.client, settings, specs, first
-        self.device = self._find_device(settings["device"]) if "device" in settings else None
+    def __init__(self, hub: Hub, request: Steps) -> None:
+        self.hub, self.client, self.target = hub, hub.client, request.target
+        self.specs, self.first = request.inputs, request.plan.first
+        self.device = self._find_device(self.target.device) if self.target.device else None
 
-    def _find_device(self, wanted: Json) -> Any:
+    def _find_device(self, asked: Device) -> Any:
         progress.phase("checking the device")
-        if wanted.keys() == {"os"}:  # the SDK refuses to ask by OS alone
-            found = [device for device in self.client.get_devices() if device.os == wanted["os"]]
+        wanted = typed.to_json(asked)
+        if not asked.name and not asked.attributes:  # the SDK refuses to ask by OS alone
+            found = [device for device in self.client.get_devices() if device.os == asked.os]
         else:
-            found = self.client.get_devices(wanted.get("name", ""), wanted.get("os", ""), wanted.get("attributes", []))
-        framework = f"framework:{self.settings['runtime'].partition('_')[0]}"
+            found = self.client.get_devices(asked.name, asked.os, list(asked.attributes))
+        framework = f"framework:{self.target.runtime.partition('_')[0]}"
         if not (able := [device for device in found if framework in device.attributes]):
             fault = f"no device that matches {wanted} has {framework}" if found else f"no device matches {wanted}"
-            raise PrebuiltError(f"{fault}; qai-hub list-devices shows them all")
+            raise PrebuiltError(f"{fault}", "qai-hub list-devices shows them all")
         # The same one each time, or a resumed run would not find its jobs.
         return max(able, key=lambda device: (device.name, [part.zfill(9) for part in device.os.split(".")]))
 
-    def begins(self, step: str) -> bool:
+    def begins(self, step: Step) -> bool:
         """Whether to go through the step. Before the first one, a given model stands for it, or the ledger does."""
-        self.hub.may_submit = _POSITION[step] >= _POSITION[self.first]
-        return self.hub.may_submit or "model_id" not in self.settings
+        self.hub.may_submit = not step.is_before(self.first)
+        return self.hub.may_submit or not self.target.model_id
 
     def _job(self, step: str, model: Any, more: object, submit: Any, options: str = "") -> Any:
-        name = self.settings.get("job_names", {}).get(step)
-        options = f"{options} {self.settings.get('options', {}).get(step, '')}".strip()
+        name = self.target.job_names.get(step)
+        options = f"{options} {self.target.options.get(step, '')}".strip()
         device = None if step == "quantize" else [self.device.name, self.device.os]  # type: ignore[union-attr]
         self.identity = [model.model_id, device, name, options, more]
         return self.hub.job(step, self.identity, lambda: submit(name=name, options=options))
 
-    def _samples(self, prepared: Json) -> tuple[object, Any]:
+    def _samples(self, prepared: Prepared) -> tuple[object, Any]:
         """What identifies the samples, and a call that gives their dataset."""
 
         def entries() -> dict[str, list[Any]]:
-            read = [rows.read(prepared["folder"], prepared["inputs"], index) for index in range(prepared["count"])]
+            read = [rows.read(*prepared.inputs, index) for index in sorted(prepared.order)]
             return {name: [row[name].astype(dtype) for row in read] for name, _, dtype in self.specs}
 
-        identity = [[name, dtype, prepared["inputs"][name]["sha256"]] for name, _, dtype in self.specs]
+        identity = [[name, dtype, prepared.inputs.arrays[name].sha256] for name, _, dtype in self.specs]
         return identity, lambda: self.hub.dataset(identity, entries)
 
-    def quantize(self, model: Any, calibration: Json) -> Any:
+    def quantize(self, model: Any, calibration: Prepared) -> Any:
         identity, dataset = self._samples(calibration)
         job = self._job("quantize", model, identity, lambda **k: self.client.submit_quantize_job(model, dataset(), **k))
         return job.get_target_model()
 
     def compile(self, model: Any) -> Any:
-        runtime = self.settings["runtime"]
+        runtime = self.target.runtime
         specs = {name: (tuple(shape), dtype) for name, shape, dtype in self.specs} or None
 
         def submit(**named: Any) -> Any:
@@ -123,15 +114,16 @@ class _Steps:
         compiled = self._job(
             "compile", model, self.specs, submit, f"--target_runtime {_TARGETS[runtime]}"
         ).get_target_model()
-        if runtime != "qnn_context_binary":
+        if runtime is not Runtime.CONTEXT_BINARY:
             return compiled
         job = self._job(
             "link", compiled, None, lambda **named: self.client.submit_link_job([compiled], self.device, **named)
         )
         return job.get_target_model()
 
-    def infer(self, model: Any, samples: Json | None, names: list[str], destination: str | None) -> Json:
+    def infer(self, model: Any, request: Steps) -> tuple[Profile, Stacks | None]:
         """One job gives both the outputs and the profile."""
+        samples = request.samples
         identity, dataset = self._samples(samples) if samples else (None, lambda: None)
 
         def submit(**named: Any) -> Any:
@@ -143,30 +135,27 @@ class _Steps:
         memory = (
             summary.get("estimated_inference_peak_memory") or (summary.get("inference_memory_peak_range") or [0])[-1]
         )
-        lacks = "its profile is incomplete" * (not (layers and memory and summary.get("estimated_inference_time")))
+        lacks = "" if layers and memory and summary.get("estimated_inference_time") else "its profile is incomplete"
         if samples and (not produced or produced.is_expired()):
             lacks = "its dataset of outputs has expired" if produced else "it gave no outputs"
         if lacks:
             self.hub.forget(["inference", self.identity])
-            raise PrebuiltError(f"the inference job {job.url} is of no use: {lacks}; run this again for a new one")
-        result: Json = {
-            "profile": {
-                "latency_ms": summary["estimated_inference_time"] / 1e3,
-                "memory_mb": memory / 1e6,
-                "layers": dict(sorted(collections.Counter(layer["compute_unit"] for layer in layers).items())),
-            }
-        }
-        if samples and produced and destination:
-            result["outputs"] = _save_outputs(produced.download(), names, samples["count"], destination)
-        return result
+            raise PrebuiltError(f"the inference job {job.url} is of no use: {lacks}", "run this again for a new one")
+        units = dict(sorted(collections.Counter(layer["compute_unit"] for layer in layers).items()))
+        outputs = None
+        if samples and produced and request.outputs:
+            outputs = _save_outputs(produced.download(), request.output_names, len(samples.order), request.outputs)
+        return Profile(summary["estimated_inference_time"] / 1e3, memory / 1e6, units), outputs
 
 
-def _save_outputs(entries: Json, names: list[str], count: int, destination: str) -> Json:
+def _save_outputs(entries: Json, names: tuple[str, ...], count: int, destination: Path) -> Stacks:
     """A compiled model may have renamed its outputs; their order stays."""
     columns = [entries[name] for name in names] if set(names) <= entries.keys() else list(entries.values())
     if len(columns) != len(names) or any(len(column) != count for column in columns):
         sizes = {name: len(column) for name, column in entries.items()}
-        raise PrebuiltError(f"the device returned {sizes}, expected {count} samples of each of {names}; check the job")
+        raise PrebuiltError(
+            f"the device returned {sizes}, expected {count} samples of each of {names}", "check the job"
+        )
     stacked = {name: np.stack(column) for name, column in zip(names, columns, strict=True)}
     with zipfile.ZipFile(destination, "w") as archive:
         for name, array in stacked.items():
@@ -174,7 +163,7 @@ def _save_outputs(entries: Json, names: list[str], count: int, destination: str)
                 np.save(member, array)
     folder = Path(tempfile.mkdtemp(dir=".")).absolute()
     each = ({name: array[index] for name, array in stacked.items()} for index in range(count))
-    return {"folder": str(folder), "outputs": rows.write(folder, "device", count, each)}
+    return Stacks(folder, rows.write(folder, "device", count, each))
 
 
 def _download(model: Any, destination: Path) -> None:
@@ -191,7 +180,7 @@ def _download(model: Any, destination: Path) -> None:
         if first.suffix == ".zip":
             first = _unzip_onnx(first)
     except (ValueError, zipfile.BadZipFile) as error:
-        raise PrebuiltError(f"the download is truncated or damaged ({error}); run this again") from None
+        raise PrebuiltError(f"the download is truncated or damaged ({error})", "run this again") from None
     shutil.move(first, destination)
 
 

@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.flags import RENDERERS
+from prebuilt.errors import PrebuiltError
+from prebuilt.records.flags import RENDERERS
 
 Size = tuple[int, ...]
 _MESA = "runtime/support/compiler_mesa.py"
@@ -34,7 +34,7 @@ def respell_flags(package: str) -> None:
         return
     # 0.11 has no IR3, and 0.12's refuses every Python before 3.14.
     if renderer == "IR3" and ("QCOM_IR3" not in helpers or "(3,14)" in _source(package, _MESA)):
-        raise PrebuiltError(f"DEV=QCOM:IR3 needs a tinygrad newer than 0.12, and {package} is not; update it")
+        raise PrebuiltError(f"DEV=QCOM:IR3 needs a tinygrad newer than 0.12, and {package} is not", "update it")
     if f'"{device}_{renderer}"' in helpers:
         os.environ.update({"DEV": device, f"{device}_{renderer}": "1"})
     elif renderer == "LLVM":
@@ -237,7 +237,7 @@ def drop_qualcomm_compiler(ops_qcom: Any) -> None:
             super().__init__()
 
         def compile(self, source: str) -> bytes:
-            raise PrebuiltError("DEV=QCOM compiles on a device only; the profile qcom-ir3 builds on a PC")
+            raise PrebuiltError("DEV=QCOM compiles on a device only", "the profile qcom-ir3 builds on a PC")
 
     if hasattr(ops_qcom, "QCOMCompiler"):
         ops_qcom.QCOMCompiler = Absent

@@ -2,26 +2,25 @@
 
 import contextlib
 import io
+from pathlib import Path
 from typing import Any
 
-from prebuilt.core.errors import PrebuiltError, unknown
+from prebuilt.errors import PrebuiltError, unknown
+from prebuilt.tasks.loading import Described, Disassemble, Jit, Sizes, Tensor
 from prebuilt.worker import compat, loading
 from prebuilt.worker.adreno import work_groups
 
 
-def describe(path: str) -> dict[str, Any]:
-    value = loading.unpickle(path)
+def describe(request: Path) -> Described:
+    value = loading.unpickle(request)
     jits = dict(loading.captured_jits(value))
     kernels = compat.kernels(*jits.values())
-    return {
-        "jits": {place: _describe_jit(captured) for place, captured in jits.items()},
-        "value": None if jits else f"{value!r:.4000}",
-        "work_groups": work_groups.export(kernels),
-    }
+    described = {place: _describe_jit(captured) for place, captured in jits.items()}
+    return Described(described, None if jits else f"{value!r:.4000}", work_groups.export(kernels))
 
 
-def _describe_jit(captured: Any) -> dict[str, Any]:
-    from tinygrad import Device, Tensor
+def _describe_jit(captured: Any) -> Jit:
+    import tinygrad
 
     batches = compat.batches(captured)
     kernels = [kernel for batch in batches for kernel in batch]
@@ -31,45 +30,42 @@ def _describe_jit(captured: Any) -> dict[str, Any]:
         if isinstance(result, dict)
         else enumerate(result if isinstance(result, tuple | list) else [result])
     )
-    outputs = {str(name): tensor for name, tensor in results if isinstance(tensor, Tensor)}
+    outputs = {str(name): tensor for name, tensor in results if isinstance(tensor, tinygrad.Tensor)}
     buffers = [buffer for buffer in compat.buffers(captured) if buffer.device != "NPY"]
-    device = next((buffer.device for buffer in buffers), Device.DEFAULT)
-    return {
-        "device": device,
-        "renderer": type(Device[device].renderer).__name__.removesuffix("Renderer"),
-        "inputs": {
-            str(name): {"shape": shape or None, "dtype": loading.numpy_name(dtype), "device": place}
+    device = next((buffer.device for buffer in buffers), tinygrad.Device.DEFAULT)
+    return Jit(
+        device=device,
+        renderer=type(tinygrad.Device[device].renderer).__name__.removesuffix("Renderer"),
+        inputs={
+            str(name): Tensor(shape or None, loading.numpy_name(dtype), place)
             for name, (shape, dtype, place) in compat.expected_inputs(captured).items()
         },
-        "outputs": {name: {"shape": t.shape, "dtype": loading.numpy_name(t.dtype)} for name, t in outputs.items()},
-        "kernels": len(kernels),
-        "image_kernels": sum(any(map(compat.is_image, compat.parameters(kernel))) for kernel in kernels),
-        "batches": list(map(len, batches)),
-        "kernel_names": [kernel.name for kernel in kernels],
-        "bytes": _sizes(captured, buffers) | {"code": sum(map(len, {kernel.binary for kernel in kernels}))},
-    }
+        outputs={name: Tensor(each.shape, loading.numpy_name(each.dtype)) for name, each in outputs.items()},
+        kernels=len(kernels),
+        image_kernels=sum(any(map(compat.is_image, compat.parameters(kernel))) for kernel in kernels),
+        batches=list(map(len, batches)),
+        kernel_names=[kernel.name for kernel in kernels],
+        bytes=_sizes(captured, buffers, code=sum(map(len, {kernel.binary for kernel in kernels}))),
+    )
 
 
-def _sizes(captured: Any, buffers: list[Any]) -> dict[str, int]:
+def _sizes(captured: Any, buffers: list[Any], code: int) -> Sizes:
     """Scratch is what the kernels write. Other compilers save it in the pickle; ours does not."""
     saved = sum(buffer.nbytes for buffer in buffers if buffer.is_allocated())
     captured.free_intermediates()
     weights = sum(buffer.nbytes for buffer in buffers if buffer.is_allocated())
-    return {
-        "weights": weights,
-        "scratch": sum(b.nbytes for b in buffers) - weights,
-        "scratch_saved": saved - weights,
-    }
+    return Sizes(weights, sum(buffer.nbytes for buffer in buffers) - weights, saved - weights, code)
 
 
-def disassemble(path: str, kernel: str) -> str:
+def disassemble(request: Disassemble) -> str:
     """Adreno instructions for an IR3 kernel; for any other, the source that it was compiled from."""
     from tinygrad import Device
 
+    path, kernel = request
     jits = loading.captured_jits(loading.unpickle(path))
     kernels = compat.kernels(*(captured for _, captured in jits))
     if kernel.isdecimal() and int(kernel) >= len(kernels):
-        raise PrebuiltError(f"there is no kernel {kernel}; choose from 0 to {len(kernels) - 1}")
+        raise PrebuiltError(f"there is no kernel {kernel}", f"choose from 0 to {len(kernels) - 1}")
     chosen = kernels[int(kernel)] if kernel.isdecimal() else next((k for k in kernels if k.name == kernel), None)
     if chosen is None:
         raise unknown("kernel", kernel, {each.name for each in kernels})

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from prebuilt.core import cache
+from prebuilt.storage import cache
 from prebuilt.worker import compat, progress
-from prebuilt.worker.startup import SETTINGS
+from prebuilt.worker.settings import SETTINGS
 
 
 class Table(MutableMapping[Any, Any]):
@@ -20,7 +20,7 @@ class Table(MutableMapping[Any, Any]):
         self.known: dict[Any, Any] = {}
 
     def _path(self, key: Any) -> str:
-        return os.path.join(SETTINGS["kernels"], hashlib.sha256(repr((self.kind, key)).encode()).hexdigest())
+        return os.path.join(SETTINGS.kernels, hashlib.sha256(repr((self.kind, key)).encode()).hexdigest())
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self.known and (saved := cache.read_entry(self._path(key))):

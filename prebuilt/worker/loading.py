@@ -1,18 +1,20 @@
 """Unpickles an output, and checks a model against its metadata."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from prebuilt.core import pickles
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.core.files import open_joined
+from prebuilt.errors import PrebuiltError
+from prebuilt.storage import pickles
+from prebuilt.storage.files import open_joined
+from prebuilt.tasks.loading import LoadCheck
 from prebuilt.worker import compat
 
 _METADATA_KEYS = ("model_checkpoint", "output_slices", "input_shapes", "output_shapes")
 
 
-def unpickle(path: str) -> Any:
+def unpickle(path: Path) -> Any:
     with open_joined(path) as file:
         try:
             return pickles.load(file)
@@ -20,8 +22,8 @@ def unpickle(path: str) -> Any:
             raise
         except Exception as error:
             raise PrebuiltError(
-                f"it does not load on this tinygrad ({type(error).__name__}: {error}); "
-                "it was probably made with another tinygrad, so compile it again"
+                f"it does not load on this tinygrad ({type(error).__name__}: {error})",
+                "it was probably made with another tinygrad, so compile it again",
             ) from None
 
 
@@ -34,33 +36,33 @@ def captured_jits(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from captured_jits(item, f"{name}[{key!r}]")
 
 
-def read_metadata(path: str) -> dict[str, Any]:
+def read_metadata(path: Path) -> dict[str, Any]:
     metadata = unpickle(path)
     if not isinstance(metadata, dict) or not all(key in metadata for key in _METADATA_KEYS[1:]):
-        raise PrebuiltError(f"its metadata is not a dict of {', '.join(_METADATA_KEYS)}; check the metadata script")
+        raise PrebuiltError(f"its metadata is not a dict of {', '.join(_METADATA_KEYS)}", "check the metadata script")
     return metadata
 
 
-def check_inputs(captured: Any, metadata: dict[str, Any], dtypes: dict[str, str]) -> None:
+def check_inputs(captured: Any, metadata: dict[str, Any], dtypes: Mapping[str, str]) -> None:
     """`dtypes` is what the ONNX declared, where that is known: the metadata has no types."""
     expected, listed = compat.expected_inputs(captured), metadata["input_shapes"]
     # The host's script also lists weights that an old exporter declared as inputs.
     required = set(dtypes or listed)
     if set(expected) != required or not required <= set(listed):
         raise PrebuiltError(
-            f"it takes the inputs {sorted(expected, key=str)}, but its metadata lists {sorted(listed)}; "
-            "compile both again"
+            f"it takes the inputs {sorted(expected, key=str)}, but its metadata lists {sorted(listed)}",
+            "compile both again",
         )
     for name, (shape, dtype, _) in expected.items():
         wanted = tuple(size or 1 for size in listed[name])
         if shape and shape != wanted:
             raise PrebuiltError(
-                f"its input {name} has the shape {shape}, but its metadata says {wanted}; compile both again"
+                f"its input {name} has the shape {shape}, but its metadata says {wanted}", "compile both again"
             )
         declared = dtypes.get(str(name), numpy_name(dtype))
         if numpy_name(dtype) not in (declared, declared.replace("float16", "float32")):
             raise PrebuiltError(
-                f"its input {name} is {numpy_name(dtype)}, but the model's is {declared}; compile it again"
+                f"its input {name} is {numpy_name(dtype)}, but the model's is {declared}", "compile it again"
             )
 
 
@@ -76,20 +78,21 @@ def check_launches(captured: Any) -> None:
         limit = getattr(program, "max_threads", None)
         if limit and kernel.local_size and math.prod(kernel.local_size) > limit:
             raise PrebuiltError(
-                f"its kernel {kernel.name} has the work group {kernel.local_size}, "
-                f"over the limit of {limit} threads; compile it again"
+                f"its kernel {kernel.name} has the work group {kernel.local_size}, over the limit of {limit} threads",
+                "compile it again",
             )
 
 
-def load_check(path: str, metadata: str | None, dtypes: dict[str, str]) -> None:
+def load_check(request: LoadCheck) -> None:
+    path, metadata, dtypes = request
     jits = dict(captured_jits(unpickle(path)))
     for captured in jits.values():
         check_launches(captured)
     if metadata:
         if "" not in jits:
-            raise PrebuiltError("it does not hold a captured TinyJit; compile it again")
+            raise PrebuiltError("it does not hold a captured TinyJit", "compile it again")
         check_inputs(jits[""], read_metadata(metadata), dtypes)
 
 
-def input_shapes(metadata: str) -> dict[str, list[int]]:
-    return {name: list(shape) for name, shape in read_metadata(metadata)["input_shapes"].items()}
+def input_shapes(request: Path) -> dict[str, list[int]]:
+    return {name: list(shape) for name, shape in read_metadata(request)["input_shapes"].items()}

@@ -6,8 +6,9 @@ import math
 import pickle
 from typing import Any
 
-from prebuilt.core.errors import PrebuiltError
-from prebuilt.inputs import onnx
+from prebuilt.errors import PrebuiltError
+from prebuilt.scan import onnx
+from prebuilt.tasks.compiling import Extract
 
 
 class _SlicesOnly(pickle.Unpickler):
@@ -33,13 +34,14 @@ def output_slices(model: onnx.Model) -> dict[str, slice]:
             raise ValueError("it holds something else")
     except Exception as error:
         raise PrebuiltError(
-            f"the property output_slices must be a base64 pickle of a dict of slices, but {error}; "
-            "export the model again"
+            f"the property output_slices must be a base64 pickle of a dict of slices, but {error}",
+            "export the model again",
         ) from None
     return slices
 
 
-def extract(source: str, output: str, input_shapes: dict[str, list[int]]) -> None:
+def extract(request: Extract) -> None:
+    source, output, input_shapes = request
     model = onnx.read(source)
     metadata = {
         "model_checkpoint": model.properties.get("model_checkpoint"),

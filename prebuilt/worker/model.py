@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tinygrad import Device, Tensor
 
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
 from prebuilt.qualify.rows import Arrays
 from prebuilt.worker import compat
 
@@ -19,7 +19,7 @@ def as_tensors(arrays: Arrays, devices: dict[str, str] | None = None) -> dict[st
     for name, array in arrays.items():
         if not array.ndim:
             raise PrebuiltError(
-                f"its input {name} is a scalar, which tinygrad takes for a constant; export it with the shape [1]"
+                f"its input {name} is a scalar, which tinygrad takes for a constant", "export it with the shape [1]"
             )
     devices = devices or {name: Device.DEFAULT if "img" in name else "NPY" for name in arrays}
     return {name: Tensor(array, device=devices[name]).realize() for name, array in arrays.items()}
@@ -35,8 +35,8 @@ def function_of(path: str, all_outputs: bool) -> Any:
     runner = compat.onnx_runner(path)
     if unsupported := sorted({node.op for node in runner.graph_nodes} - set(runner.onnx_ops)):
         raise PrebuiltError(
-            f"this tinygrad does not support the operator {', '.join(unsupported)}; "
-            "export the model without it, or update tinygrad"
+            f"this tinygrad does not support the operator {', '.join(unsupported)}",
+            "export the model without it, or update tinygrad",
         )
     _refuse_frozen_inputs(runner)
 
@@ -59,6 +59,7 @@ def _refuse_frozen_inputs(runner: Any) -> None:
             if position in fixed.get(node.op, ()):
                 raise PrebuiltError(
                     f"its input {origins[name]} decides argument {position + 1} of a {node.op}, which tinygrad fixes "
-                    "when it compiles; export the model with a constant there"
+                    "when it compiles",
+                    "export the model with a constant there",
                 )
             origins |= dict.fromkeys(node.outputs, origins[name])

@@ -1,6 +1,6 @@
 """Tells the parent what a task is doing."""
 
-from prebuilt.core.protocol import NOTICE, PHASE
+from prebuilt.protocol import NOTICE, PHASE
 
 
 def phase(text: str) -> None:

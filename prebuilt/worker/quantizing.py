@@ -3,15 +3,16 @@
 import logging
 from typing import Any
 
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import missing_extra
+from prebuilt.errors import missing_extra
 from prebuilt.qualify import rows
+from prebuilt.tasks.samples import Quantize
 from prebuilt.worker import progress
 
 _PER_CHANNEL_OPSET = 13
 
 
-def quantize(source: str, calibration: Json, output: str) -> None:
+def quantize(request: Quantize) -> None:
+    source, calibration, output = request
     try:
         import onnx
         from onnxruntime import quantization
@@ -33,12 +34,12 @@ def quantize(source: str, calibration: Json, output: str) -> None:
     dtypes = {value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in inputs}
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        order = iter(calibration["order"])
+        order = iter(calibration.order)
 
         def get_next(self) -> Any:
             if (index := next(self.order, None)) is None:
                 return None
-            row = rows.read(calibration["folder"], calibration["inputs"], index)
+            row = rows.read(*calibration.inputs, index)
             return {name: row[name].astype(dtype) for name, dtype in dtypes.items()}
 
     quantization.quantize_static(

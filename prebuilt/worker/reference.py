@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from prebuilt.core.documents import Json
-from prebuilt.core.errors import PrebuiltError, missing_extra
-from prebuilt.inputs import onnx
+from prebuilt.errors import PrebuiltError, missing_extra
 from prebuilt.qualify import rows, samples
 from prebuilt.qualify.figures import Figures
+from prebuilt.scan import onnx
+from prebuilt.tasks.measuring import SliceFigures
+from prebuilt.tasks.samples import Compare, Compute, Prepare, Prepared, Stacks
 from prebuilt.worker import loading, progress
 from prebuilt.worker.metadata import output_slices
 
 
-def session_for(source: str) -> Any:
+def session_for(source: Path) -> Any:
     try:
         import onnxruntime
     except ImportError:
@@ -25,7 +26,7 @@ def session_for(source: str) -> Any:
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def outputs_of(source: str, sample_set: samples.SampleSet) -> Iterator[rows.Arrays]:
+def outputs_of(source: Path, sample_set: samples.SampleSet) -> Iterator[rows.Arrays]:
     session, graph = session_for(source), onnx.read(source)
     for index, row in enumerate(sample_set):
         progress.detail(f"{index + 1} of {sample_set.count}")
@@ -37,51 +38,44 @@ def outputs_of(source: str, sample_set: samples.SampleSet) -> Iterator[rows.Arra
         yield outputs
 
 
-def compute(source: str, folder: str, destination: str) -> Json:
-    return _write_outputs(source, samples.SampleSet(folder), destination)
+def compute(request: Compute) -> Stacks:
+    return _write_outputs(request.source, samples.SampleSet(request.samples), request.destination)
 
 
-def _write_outputs(source: str, sample_set: samples.SampleSet, destination: str) -> Json:
+def _write_outputs(source: Path, sample_set: samples.SampleSet, destination: Path) -> Stacks:
     progress.phase("running onnxruntime")
-    return rows.write(Path(destination), "reference", sample_set.count, outputs_of(source, sample_set))
+    return Stacks(destination, rows.write(destination, "reference", sample_set.count, outputs_of(source, sample_set)))
 
 
-def prepare(
-    samples_path: str | None,
-    interface: dict[str, Any],
-    source: str | None,
-    metadata: str | None,
-    model_digest: str | None,
-    scratch: str,
-    input_name: str | None = None,
-) -> Json:
-    """A verified set and, given a `model_digest`, its reference outputs: saved ones if they are that model's."""
+def prepare(request: Prepare) -> Prepared:
+    """A verified set and, given a model's digest, its reference outputs: saved ones if they are that model's."""
+    source, metadata = request.source, request.metadata
     progress.phase("reading the samples")
     if source and metadata and "output_slices" in (graph := onnx.read(source)).properties:
         listed = loading.read_metadata(metadata)["output_slices"]
         for name, cut in output_slices(graph).items():
             if listed.get(name) != cut:
                 raise PrebuiltError(f"the model's slice {name} is {cut}, and its metadata has {listed.get(name)}")
-    takes = {name: onnx.Value(dtype, tuple(shape)) for name, (dtype, shape) in interface.items()}
-    sample_set = samples.prepare(samples_path, takes, Path(scratch), input_name)
-    folder, saved = str(sample_set.folder), sample_set.manifest.get("reference", {})
-    if not model_digest:
+    sample_set = samples.prepare(request.samples, request.interface, request.scratch, request.input_name)
+    manifest = sample_set.manifest
+    if not request.model_digest:
         reference = None
-    elif saved.get("model") == model_digest:
-        reference = {"folder": folder, "outputs": saved["outputs"]}
+    elif manifest.reference and manifest.reference.model == request.model_digest:
+        reference = Stacks(sample_set.folder, manifest.reference.outputs)
     elif source:
-        reference = {"folder": scratch, "outputs": _write_outputs(source, sample_set, scratch)}
+        reference = _write_outputs(source, sample_set, request.scratch)
     else:
-        raise PrebuiltError("the ONNX file is not here, and the samples have no reference outputs for it; restore it")
-    manifest = {part: sample_set.manifest[part] for part in ("count", "synthetic", "inputs", "order")}
-    return {"folder": folder, "reference": reference, **manifest}
+        raise PrebuiltError("the ONNX file is not here, and the samples have no reference outputs for it", "restore it")
+    return Prepared(Stacks(sample_set.folder, manifest.inputs), reference, manifest.order, manifest.synthetic)
 
 
-def compare(source: str, prepared: Json, actual: Json) -> Json:
+def compare(request: Compare) -> dict[str, SliceFigures]:
     """The figures of outputs that were computed elsewhere."""
+    source, prepared, actual = request
+    assert prepared.reference
     graph = onnx.read(source)
     figures = Figures(output_slices(graph) if "output_slices" in graph.properties else {})
-    for index in prepared["order"]:
-        ours, theirs = (rows.read(each["folder"], each["outputs"], index) for each in (actual, prepared["reference"]))
+    for index in prepared.order:
+        ours, theirs = rows.read(*actual, index), rows.read(*prepared.reference, index)
         figures.add({name: ours[name] for name in graph.outputs}, theirs)
     return figures.columns

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+from pathlib import Path
 
-from prebuilt.core.errors import PrebuiltError, missing_extra
+from prebuilt.errors import PrebuiltError, missing_extra
+from prebuilt.tasks.aihub import Download
 
 
-def download(url: str | None, job: str | None, folder: str) -> str:
+def download(request: Download) -> Path:
+    url, job, folder = request
     try:
         import botocore.exceptions
         import botocore.session
@@ -17,12 +20,14 @@ def download(url: str | None, job: str | None, folder: str) -> str:
         if job:
             described = session.create_client("sagemaker").describe_training_job(TrainingJobName=job)
             if described["TrainingJobStatus"] != "Completed":
-                raise PrebuiltError(f"the training job {job} is {described['TrainingJobStatus']}; name a completed one")
+                raise PrebuiltError(
+                    f"the training job {job} is {described['TrainingJobStatus']}", "name a completed one"
+                )
             url = described["ModelArtifacts"]["S3ModelArtifacts"]
         bucket, _, key = str(url).removeprefix("s3://").partition("/")
-        path = os.path.join(folder, os.path.basename(key) or "model.tar.gz")
+        path = folder / (os.path.basename(key) or "model.tar.gz")
         with open(path, "wb") as file:
             shutil.copyfileobj(session.create_client("s3").get_object(Bucket=bucket, Key=key)["Body"], file)
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
-        raise PrebuiltError(f"{url or job}: {error}; check the name, and the AWS credentials and region") from None
+        raise PrebuiltError(f"{url or job}: {error}", "check the name, and the AWS credentials and region") from None
     return path

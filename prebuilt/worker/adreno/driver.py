@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
 
 ADRENO_630 = 0x06030001
 # PM4 opcodes, as in Mesa's adreno_pm4.xml.
@@ -82,7 +82,7 @@ class Driver:
         """A fault waits for the end of the queue: unless its signals are set, tinygrad hangs at exit."""
         try:
             if opcode == RUN_OPENCL:
-                raise PrebuiltError("a pickle made with DEV=QCOM runs on a device only; run this there")
+                raise PrebuiltError("a pickle made with DEV=QCOM runs on a device only", "run this there")
             if not self.fault:
                 self.launch(registers, arguments)
         except Exception as fault:

@@ -1,15 +1,15 @@
 """Hooks that put the stand-in driver under tinygrad as its modules are imported."""
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
-from prebuilt.worker import compat
+from prebuilt.worker import compat, hooks
 from prebuilt.worker.adreno import twins, work_groups
 from prebuilt.worker.adreno.driver import Driver
+from prebuilt.worker.settings import SETTINGS
 
 
-def hooks(settings: dict[str, Any]) -> dict[str, Callable[[Any], None]]:
+def install() -> None:
     gpu = twins.Gpu()
 
     def runtime(ops_qcom: Any) -> None:
@@ -18,13 +18,11 @@ def hooks(settings: dict[str, Any]) -> dict[str, Callable[[Any], None]]:
 
     def engine(realize: Any) -> None:
         compat.on_program_load(realize, gpu.register)
-        compat.choose_local_sizes(realize, work_groups.chooser(settings.get("work_groups")))
+        compat.choose_local_sizes(realize, work_groups.chooser(SETTINGS.work_groups))
 
-    return {
-        "tinygrad.runtime.ops_qcom": runtime,
-        "tinygrad.engine.realize": engine,
-        "tinygrad.runtime.support.compiler_mesa": _make_binaries_repeatable,
-    }
+    hooks.after_import("tinygrad.runtime.ops_qcom", runtime)
+    hooks.after_import("tinygrad.engine.realize", engine)
+    hooks.after_import("tinygrad.runtime.support.compiler_mesa", _make_binaries_repeatable)
 
 
 def _make_binaries_repeatable(compiler_mesa: Any) -> None:

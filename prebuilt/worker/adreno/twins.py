@@ -10,7 +10,7 @@ import re
 import struct
 from typing import Any
 
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
 from prebuilt.worker import compat
 
 _DESCRIPTOR_BYTES = 64
@@ -112,8 +112,8 @@ def _source(kernel: compat.Kernel) -> str:
     barriers = [line for line in lines if line.lstrip().startswith("barrier(")]
     if any(line.startswith("   ") for line in barriers) or any(uop.op.name == "DEFINE_VAR" for uop in kernel.uops):
         raise PrebuiltError(
-            f"{kernel.name} has a barrier inside a loop, or a variable size, which a cross build cannot replay; "
-            "build it on a device"
+            f"{kernel.name} has a barrier inside a loop, or a variable size, which a cross build cannot replay",
+            "build it on a device",
         )
     shared = [line for line in lines if line.lstrip().startswith(_renderer().smem_align)]
     uops = compat.parameters(kernel)

@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Callable, Iterable
 
-from prebuilt.core import documents
-from prebuilt.core.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError
+from prebuilt.storage import documents
 from prebuilt.worker.compat import Kernel, Size
 
 FORMAT = 1
@@ -66,7 +66,7 @@ def _read(path: str) -> dict[str, Size]:
         for size in sizes.values()
     ):
         raise PrebuiltError(
-            f"{path}: each work group must be three positive integers; "
-            "export them again with prebuilt inspect PICKLE --work-groups FILE"
+            f"{path}: each work group must be three positive integers",
+            "export them again with prebuilt inspect PICKLE --work-groups FILE",
         )
     return {name: tuple(size) for name, size in sizes.items()}

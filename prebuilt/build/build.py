@@ -1,0 +1,256 @@
+"""Brings one declaration up to date: reuse, mend, fetch or compile; then qualify and install."""
+
+import contextlib
+import enum
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prebuilt import machine
+from prebuilt.build import obstacles, qualifying
+from prebuilt.build.executor import Executor
+from prebuilt.build.obstacles import UNTOUCHED
+from prebuilt.build.watch import Watch
+from prebuilt.children.console import Console
+from prebuilt.children.job import Host, Job
+from prebuilt.errors import PrebuiltError, explain
+from prebuilt.kinds import Spec
+from prebuilt.qualify import agreement, evidence, receipts
+from prebuilt.records import record as records
+from prebuilt.records import stage
+from prebuilt.records.recipe import Recipe
+from prebuilt.records.record import AnyRecord, ReceiptKind, Record
+from prebuilt.records.stage import Stage
+from prebuilt.records.verdict import State
+from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import cache, digests, files
+from prebuilt.storage.digests import Digests
+from prebuilt.stores import entries
+from prebuilt.stores.entries import Miss, Store
+from prebuilt.verify.assess import Assessment, assess
+from prebuilt.verify.declarations import signature
+
+
+class Mode(enum.StrEnum):
+    AUTO = "auto"
+    FROZEN = "frozen"
+    FORCE = "force"
+
+
+class Options(NamedTuple):
+    executor: Executor
+    mode: Mode = Mode.AUTO
+    replace: bool = False
+    strict: bool = False  # a laptop's excuses are failures
+    host: Host = Host()
+    shared: Store | None = None
+    push: bool = False
+
+
+class _Origin(enum.StrEnum):
+    """Where the outputs that are installed came from, in the console's words."""
+
+    MENDED = "mended"
+    QUALIFIED = "qualified"
+    FETCHED = "taken from the store"
+    COMPILED = "compiled"
+
+
+class _Excused(PrebuiltError):
+    """Not built, for a reason that should not stop a laptop from building the rest of the tree."""
+
+
+class Build:
+    def __init__(
+        self, declaration: Declaration, spec: Spec, options: Options, known: Digests, console: Console
+    ) -> None:
+        self.declaration, self.spec, self.options = declaration, spec, options
+        self.known, self.console = known, console
+        self.name, self.forced = declaration.label, options.mode is Mode.FORCE
+
+    def run(self) -> None:
+        try:
+            is_new = self._update()
+            if self.options.push and self.options.shared:
+                self._push(self.options.shared, is_new)
+        except _Excused as excuse:
+            if self.options.strict or self.options.mode is Mode.FROZEN or machine.is_device():
+                raise
+            self.console.warn(f"warning: {excuse}")
+        finally:
+            self.console.finished(self.name)
+
+    def _update(self) -> bool:
+        """Whether anything was installed."""
+        folder = self.declaration.folder
+        if Snapshot(self.known).has_stage(folder):
+            stage.sweep(folder)
+        is_being_built = Stage(folder, self.declaration.name).path.exists() and os.access(folder, os.W_OK)
+        if not is_being_built and self._reuses(self._assess()):
+            return False
+        limit = cache.limit()  # a bad setting stops the build before it starts
+        with self._stage() as staged:
+            if self._reuses(found := self._assess()):  # the build that we waited for may have made it
+                return False
+            self._make(found, staged)
+        with contextlib.suppress(OSError):
+            cache.evict(cache.writable_folder(), limit)
+        return True
+
+    def _stage(self) -> contextlib.AbstractContextManager[Stage]:
+        def wait() -> None:
+            self.console.phase(self.name, "waiting for another build of it")
+            self.console.pause()
+
+        return stage.held(self.declaration.folder, self.declaration.name, wait)
+
+    def _assess(self) -> Assessment:
+        return assess(self.declaration, Snapshot(self.known), runs_here=True)
+
+    def _reuses(self, found: Assessment) -> bool:
+        """True if nothing is to be done. Raises if what is to be done is not allowed."""
+        judged = found.verdict
+        may_replace = self.options.replace and not judged.ok
+        if not may_replace and (advice := obstacles.other_device(found)):
+            raise _Excused(advice)
+        if judged.ok and not self.forced:
+            absent = f", without {', '.join(judged.unchecked)}" if judged.unchecked else ""
+            self.console.say("; ".join([f"{self.name} is {judged.state}{absent}: reused", *judged.notes]))
+            return True
+        if self.options.mode is Mode.FROZEN:
+            raise self._cannot(found, "--prebuilt=frozen changes nothing; run scons without it, and commit")
+        needs_inputs = self.forced or not judged.has_good_bytes
+        if fault := obstacles.outputs_in_lfs(found) or (needs_inputs and obstacles.unreadable_input(found)):
+            raise PrebuiltError(f"{self.name} cannot be built: {fault}\n{UNTOUCHED}")
+        if needs_inputs and (obstacle := obstacles.absent_inputs(found)):
+            raise self._cannot(found, obstacle)
+        return False
+
+    def _why(self, found: Assessment) -> str:
+        return f"{self.name} is {'to be compiled again, by force' if found.verdict.ok else found.verdict.summary()}"
+
+    def _cannot(self, found: Assessment, obstacle: str) -> PrebuiltError:
+        return PrebuiltError(f"{self._why(found)}\n{obstacle}\n{UNTOUCHED}")
+
+    def _make(self, found: Assessment, staged: Stage) -> None:
+        started, watch = time.monotonic(), Watch(found, self.known)
+        origin, made = self._obtain(found, staged, watch)
+        record = self._qualified(found, made, staged)
+        if isinstance(record, Record) and record.receipts and origin is _Origin.COMPILED:
+            self._keep(record, staged)
+        if isinstance(record, Record) and not record.signature and not found.facts.pointers:
+            record = record._replace(signature=signature(self.declaration, self.known))
+        watch.require_no_change()
+        self._install(record, staged)
+        self.console.say(f"{self.name} {origin} and recorded in {time.monotonic() - started:.1f} s")
+
+    def _obtain(self, found: Assessment, staged: Stage, watch: Watch) -> tuple[_Origin, AnyRecord]:
+        """Puts good outputs in the stage, in the cheapest way that is allowed."""
+        if not self.forced and found.verdict.has_good_bytes:
+            self.console.say(self._why(found))
+            origin = _Origin.MENDED if found.verdict.state is State.UNTIDY else _Origin.QUALIFIED
+            return origin, self._restage(found, staged)
+        if not self.forced and (fetched := self._fetch(found, staged)):
+            return _Origin.FETCHED, fetched
+        compiled = self._compile(found, staged)
+        watch.require_no_change()
+        self._keep(compiled, staged)  # before it is qualified: new thresholds then need no compile
+        return _Origin.COMPILED, compiled
+
+    def _restage(self, found: Assessment, staged: Stage) -> AnyRecord:
+        assert found.record
+        for name, output in found.facts.outputs.items():
+            files.join(list(output.parts), staged.out / name)
+        for name in found.record.pinned_files.keys() - found.record.outputs.keys():
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(os.path.join(self.declaration.folder, name), staged.out / name)
+        return found.record
+
+    def _fetch(self, found: Assessment, staged: Stage) -> Record | None:
+        for store in filter(None, (entries.local(), self.options.shared)):
+            try:
+                if record := store.fetch(self.declaration.name, found.facts.recipe, staged.out, staged.path):
+                    self.console.say(f"{self._why(found)}\n{self.name} is in {store.name}")
+                    return record._replace(signature=None, layout=self.declaration.layout())
+            except Miss as miss:
+                if not isinstance(miss, entries.GivenUp):
+                    self.console.warn(f"{self.name}: not taken from {store.name}: {miss}")
+                for partial in staged.out.iterdir():
+                    partial.unlink()
+        return None
+
+    def _compile(self, found: Assessment, staged: Stage) -> Record:
+        with self._job(found, found.facts.recipe, staged) as job:
+            if obstacle := obstacles.inputs_in_lfs(found):
+                raise PrebuiltError(obstacle)
+            self.console.say(self._why(found))
+            built = self.options.executor.compile(job, self.spec)
+        outputs = {name: digests.of_bytes([staged.out / name]) for name in self.declaration.outputs}
+        return records.new(self.declaration.name, found.facts.recipe, outputs, built, self.declaration.layout())
+
+    def _qualified(self, found: Assessment, record: AnyRecord, staged: Stage) -> AnyRecord:
+        """The record with only receipts that hold, and with the one that is asked for."""
+        faults = evidence.gather(self.declaration, record, str(staged.out), Digests()).faults
+        asked = self.declaration.qualification
+        if isinstance(record, Record):
+            if record is found.record:  # and not a store's build, qualified on someone else's samples
+                asked = asked or record.qualification
+            for kind in faults:
+                record = receipts.without(record, kind)
+            if ReceiptKind.AGREEMENT in faults:
+                record = record._replace(qualification=None)
+        if not asked or ReceiptKind.AGREEMENT not in faults:
+            return record
+        with self._job(found, record.recipe if isinstance(record, Record) else found.facts.recipe, staged) as job:
+            trial = qualifying.trial_of(job, record, staged.out, asked, self.options.executor)
+            receipt, _ = trial.agreement()
+            agreement.require(receipt.comparison)
+            return trial.stage(receipt, staged.out)
+
+    @contextlib.contextmanager
+    def _job(self, found: Assessment, made_from: Recipe, staged: Stage) -> Iterator[Job]:
+        job = Job(self.declaration, made_from, found.package, staged, self.console, self.options.host)
+        if gpu := self.options.executor.absent_gpu(job):
+            raise _Excused(f"{self._why(found)}\n{obstacles.no_gpu(gpu)}")
+        try:
+            yield job
+        except (PrebuiltError, OSError) as error:
+            raise PrebuiltError(f"{self.name}: {explain(error)}\n{UNTOUCHED}") from None
+
+    def _keep(self, record: Record, staged: Stage) -> None:
+        with contextlib.suppress(OSError):  # a full cache must not cost the build
+            entries.local().push(record, staged.out, staged.path)
+
+    def _install(self, record: AnyRecord, staged: Stage) -> None:
+        for path in list(staged.out.iterdir()):
+            if path.name not in record.pinned_files:
+                path.rename(staged.path / f"extra-{path.name}")  # a script's by-product
+        self._require_staged(record, staged)
+        for name in record.outputs if self.declaration.chunk else ():
+            files.split(staged.out / name)
+        staged.install(record, self.console.say)
+
+    def _require_staged(self, record: AnyRecord, staged: Stage) -> None:
+        for name, digest in record.outputs.items():
+            if digests.of_bytes([staged.out / name]) != digest:
+                raise PrebuiltError(f"{self.name}: {name} changed while it was copied", "run scons again")
+
+    def _push(self, store: Store, is_new: bool) -> None:
+        """Also what was fresh already, if the store has no whole copy. Never what was only adopted."""
+        with self._stage() as staged:
+            found = self._assess()
+            record = found.record
+            if found.verdict.state is not State.FRESH or not isinstance(record, Record) or record.built.adopted:
+                return
+            with contextlib.suppress(Miss):
+                if not is_new and store.fetch(record.name, record.recipe, staged.out, staged.path):
+                    return
+            self._require_staged(self._restage(found, staged), staged)
+            try:
+                store.push(record, staged.out, staged.path)
+                self.console.say(f"{self.name} pushed to {store.name}")
+            except Miss as miss:
+                self.console.warn(f"warning: {self.name} was not pushed to {store.name}: {miss}")

@@ -1,0 +1,67 @@
+"""Where a job runs. The choice changes nothing about what the job is."""
+
+from typing import Protocol
+
+from prebuilt import machine
+from prebuilt.build import audit
+from prebuilt.children.child import ChildFailed
+from prebuilt.children.job import Job
+from prebuilt.errors import PrebuiltError
+from prebuilt.kinds import Spec
+from prebuilt.records import flags
+from prebuilt.records.built import Built
+from prebuilt.storage import files, pickles
+from prebuilt.tasks.measuring import Measured
+from prebuilt.tasks.samples import MEASURE, Measure
+
+
+class Executor(Protocol):
+    def absent_gpu(self, job: Job) -> str:
+        """The GPU that the job needs, if it is known to be missing there."""
+
+    def compile(self, job: Job, spec: Spec) -> Built:
+        """Fill the stage's `out` with checked outputs."""
+
+    def measure(self, job: Job, request: Measure) -> Measured: ...
+
+
+class Local:
+    def absent_gpu(self, job: Job) -> str:
+        gpu = flags.needed_gpu(job.declaration.flags) if job.package else ""
+        return gpu if gpu and not machine.has_gpu(gpu) else ""
+
+    def compile(self, job: Job, spec: Spec) -> Built:
+        audit.notice_unread_flags(job)
+        with job.gpu():
+            try:
+                built = spec.run(job)
+            except ChildFailed as failure:
+                if rejected := job.child.rejected_flags():
+                    raise PrebuiltError(
+                        f"this tinygrad rejects the flag {rejected}; change it in the SConscript\n{failure}"
+                    ) from None
+                raise
+        audit.check_imports(job)
+        return _with_toolchain(built, job)
+
+    def measure(self, job: Job, request: Measure) -> Measured:
+        job.environment.require_clang()
+        with job.gpu():
+            what = "running the baseline" if request.is_baseline else "running the pickle"
+            return job.child.task(what, MEASURE, request)
+
+
+def _with_toolchain(built: Built, job: Job) -> Built:
+    environment, used = job.environment, job.environment.facts
+    target = environment.target
+    if job.package and not target:  # the flags left the choice to tinygrad
+        target = pickles.target_of(files.parts(job.stage.out / job.declaration.outputs[0]))
+    return built._replace(
+        target=target,
+        cpu=machine.cpu() if target == "CPU" else None,
+        ran_on=environment.ran_on if target else None,
+        python=used.python,
+        numpy=used.numpy,
+        clang=used.clang,
+        mesa=used.mesa,
+    )

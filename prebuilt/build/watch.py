@@ -1,0 +1,39 @@
+"""Notices an input that is edited while it is compiled."""
+
+import contextlib
+
+from prebuilt.build.obstacles import UNTOUCHED
+from prebuilt.errors import PrebuiltError
+from prebuilt.records import recipe
+from prebuilt.records.record import Record
+from prebuilt.scan import tinygrad_tree
+from prebuilt.scan.scan import scan
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import digests, files
+from prebuilt.verify.assess import Assessment
+
+
+class Watch:
+    def __init__(self, found: Assessment, known: digests.Digests) -> None:
+        self.found, self.known = found, known
+        self.before = self._stamps()
+
+    def _stamps(self) -> dict[str, object]:
+        """These show an edit that was undone before the compile ended. Not ctime: a hard link changes that."""
+        declaration = self.found.declaration
+        paths = {name: declaration.path(name) for name in recipe.inputs(self.found.facts.recipe)}
+        if self.found.package:
+            paths |= tinygrad_tree.list_files(self.found.package, declaration.settings["tinygrad"].get("scope"))
+        stamps: dict[str, object] = {}
+        for name, path in paths.items():
+            with contextlib.suppress(OSError, PrebuiltError):
+                stamps[name] = [digests.stamp(part)[:-1] for part in files.parts(path)]
+        return stamps
+
+    def require_no_change(self) -> None:
+        declaration, record, facts = self.found.declaration, self.found.record, self.found.facts
+        again = scan(declaration, record.recipe if isinstance(record, Record) else None, Snapshot(self.known)).recipe
+        now = self._stamps()
+        written = [f"{name} was written to" for name in self.before if self.before[name] != now.get(name)]
+        if changes := recipe.differences(facts.recipe, again) or written:
+            raise PrebuiltError(f"{declaration.label}: {changes[0]} during the compile; run scons again\n{UNTOUCHED}")

@@ -1,0 +1,57 @@
+"""The engines that a compile needs besides tinygrad."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from typing import NamedTuple
+
+from prebuilt.storage import digests, files
+
+
+class Compiler(NamedTuple):
+    path: str
+    version: str
+
+
+def find_clang(search_path: str, cache: str, named: str | None = None) -> Compiler | None:
+    """The system's clang, or else the one inside the ziglang wheel."""
+    program = shutil.which(named or "clang", path=search_path)
+    if program is None and not named and (zig := package_folder("ziglang")):
+        program = _zig_wrapper(os.path.join(zig, "zig"), cache)
+    if program is None:
+        return None
+    output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    return Compiler(program, output.partition("\n")[0].partition(" (http")[0])
+
+
+def _zig_wrapper(zig: str, cache: str) -> str:
+    """tinygrad takes CC as one word, and zig wants two."""
+    script = f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n'.encode()
+    path = os.path.join(cache, "toolchain", f"clang-{digests.sha256(script)[:12]}")
+    if not os.access(path, os.X_OK) or digests.of_bytes([path]) != digests.sha256(script):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with files.replacing(path, racing=True) as partial:
+            # Written by a child: had we the file open while another thread forked, it would be "text file busy".
+            subprocess.run(["/bin/sh", "-c", 'cat > "$0" && chmod +x "$0"', partial], input=script, check=True)
+    return path
+
+
+def package_folder(name: str) -> str | None:
+    spec = importlib.util.find_spec(name)
+    return next(iter(spec.submodule_search_locations or ()), None) if spec else None
+
+
+def mesa_library() -> str | None:
+    folder = package_folder("tinymesa")
+    return folder and os.path.join(folder, f"libtinymesa.{'dylib' if sys.platform == 'darwin' else 'so'}")
+
+
+def version_of(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,1 +1,0 @@
-"""Recipes, records and verdicts. Standard library only."""

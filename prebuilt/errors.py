@@ -1,0 +1,63 @@
+"""Failures that are told to the user as text, never as a traceback."""
+
+from collections.abc import Iterable
+
+
+class PrebuiltError(Exception):
+    """The cause names the file and what is wrong with it. The cure is the next step."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, cure: str = "") -> None:
+        super().__init__(cause, cure)
+        self.cause, self.cure = cause, cure
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.cure}" if self.cure else self.cause
+
+
+class UsageError(PrebuiltError):
+    """Bad arguments, or a file that cannot be read at all."""
+
+    exit_status = 2
+
+
+class NotOnnxError(PrebuiltError):
+    pass
+
+
+class IntegrityError(PrebuiltError):
+    """What `prebuilt.load` raises for every refusal."""
+
+    def __init__(self, path: object, cause: str, expected: object, actual: object) -> None:
+        super().__init__(cause)
+        self.args = path, cause, expected, actual  # so that it can be pickled to another process
+        self.path, self.expected, self.actual = str(path), expected, actual
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause} (expected {self.expected}, actual {self.actual})"
+
+
+def unknown(kind: str, given: str, known: Iterable[str]) -> UsageError:
+    import difflib
+
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(given, choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return UsageError(f"unknown {kind} {given!r}", f"{hint}")
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> PrebuiltError:
+    return PrebuiltError(f"{purpose} needs {package}", f"pip install 'scons-prebuilt[{extra}]'")
+
+
+def explain(error: PrebuiltError | OSError) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    import errno
+
+    cure = {errno.ENOSPC: "free some space", errno.ENOENT: "check the path"}.get(
+        error.errno or 0, "check the path and its permissions"
+    )
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror or error}; {cure}, then try again"

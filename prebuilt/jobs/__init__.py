@@ -1,1 +1,0 @@
-"""Builds without SCons: decide, run the job in child processes, install."""

@@ -1,0 +1,62 @@
+"""The kinds of build. Each is a module with a spec: its part of the recipe as a typed value, and the steps to make it.
+
+A spec is read on every scons run, so its module imports what its steps need only when they run.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.records.built import Built
+from prebuilt.records.recipe import Recipe
+
+if TYPE_CHECKING:
+    from prebuilt.children.job import Job
+
+# The part of a recipe that marks each kind, and the module whose `from_recipe` reads it.
+_KINDS = {"compiler": "model", "command": "command", "quantize": "quantize", "aihub": "aihub"}
+
+
+class Spec(Protocol):
+    @property
+    def outputs(self) -> list[str]: ...
+
+    @property
+    def is_shipped(self) -> bool:
+        """False for a step on the way, such as an ONNX file, which a release leaves out."""
+
+    def to_recipe(self) -> Recipe:
+        """The outputs, and the parts that this kind owns."""
+
+    def upgraded(self) -> Spec:
+        """With the present versions of this plugin's own tools."""
+
+    def run(self, job: Job) -> Built:
+        """Fill the stage's `out` with checked outputs."""
+
+
+class Pinned(NamedTuple):
+    """Files with a recipe that says nothing of how to make them."""
+
+    outputs: list[str]
+    is_shipped: bool = True
+
+    def to_recipe(self) -> Recipe:
+        return Recipe(outputs=self.outputs)
+
+    def upgraded(self) -> Spec:
+        return self
+
+    def run(self, job: Job) -> Built:
+        raise PrebuiltError("its record does not say how it is made", "declare it in an SConscript")
+
+
+def spec_of(recipe: Recipe) -> Spec:
+    """The one place that tells a recipe's kind."""
+    for part, module in _KINDS.items():
+        if part in recipe:
+            spec: Spec = importlib.import_module(f"{__name__}.{module}").from_recipe(recipe)
+            return spec
+    return Pinned(recipe["outputs"])

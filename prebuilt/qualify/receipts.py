@@ -1,0 +1,82 @@
+"""Receipts: the figures behind a qualification, in a file that the record pins.
+
+A receipt holds no verdict. Whoever relies on it works the verdict out again.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from prebuilt.qualify.agreement import Comparison
+from prebuilt.records.built import Precision, RanOn
+from prebuilt.records.record import Pin, ReceiptKind, Record, Thresholds
+from prebuilt.storage import documents, typed
+from prebuilt.storage.digests import sha256
+from prebuilt.storage.documents import Json
+from prebuilt.storage.typed import Digest, FileName, Label
+from prebuilt.tasks.measuring import SliceFigures
+
+FORMAT = 1
+
+
+class Samples(NamedTuple):
+    digest: Digest
+    count: int  # type: ignore[assignment]
+    synthetic: bool
+
+
+class Run(NamedTuple):
+    """One build's part in a pilot, sample by sample."""
+
+    ran_on: RanOn
+    milliseconds: list[float]
+    error: list[float | None]
+    outputs: Mapping[FileName, Digest] = {}  # a baseline's
+
+
+class Receipt(NamedTuple):
+    format: int
+    kind: ReceiptKind
+    rule: int
+    key: Digest
+    outputs: dict[FileName, Digest]
+    samples: Samples
+    shapes: dict[Label, list[int]]
+    precision: Precision
+    thresholds: Thresholds
+    ran_on: RanOn
+    slices: dict[Label, SliceFigures]
+    candidate: Run | None = None
+    baseline: Run | None = None
+    budget_ms: float | None = None
+    others: Json = {}
+
+    @property
+    def comparison(self) -> Comparison:
+        return Comparison(self.slices, self.samples.count, self.precision, self.thresholds)
+
+    @property
+    def digest(self) -> str:
+        """Of its content, so that an editor's or git's line ends do not matter."""
+        return sha256(documents.canonical(typed.to_json(self)))
+
+
+def read(path: str) -> Receipt:
+    document = documents.read(path)
+    documents.check_format(document, FORMAT, path)
+    return typed.parse(Receipt, document, path)
+
+
+def render(receipt: Receipt) -> bytes:
+    """Each list of figures on one line."""
+    text = documents.render(typed.to_json(receipt))
+    return re.sub(rb"\[\n[-+.,\senul0-9]*\]", lambda match: b"".join(match[0].split()), text)
+
+
+def pinned(record: Record, receipt: Receipt) -> Record:
+    pin = Pin(f"{record.name}_{receipt.kind}.json", receipt.digest, tuple(sorted(receipt.slices)), receipt.precision)
+    return record._replace(receipts={**record.receipts, receipt.kind: pin})
+
+
+def without(record: Record, kind: ReceiptKind) -> Record:
+    return record._replace(receipts={name: pin for name, pin in record.receipts.items() if name != kind})

@@ -1,0 +1,87 @@
+"""Profiles, and tinygrad's flags as data."""
+
+import shlex
+from collections.abc import Mapping
+
+from prebuilt import machine
+from prebuilt.errors import UsageError, unknown
+
+Flags = dict[str, str]
+_QCOM = "IMAGE=2 FLOAT16=1 NOLOCALS=1 JIT_BATCH_SIZE=0 OPENPILOT_HACKS=1"
+PROFILES = {
+    "qcom": f"DEV=QCOM {_QCOM}",
+    "qcom-ir3": f"DEV=QCOM:IR3 {_QCOM}",
+    "cpu": "DEV=CPU",
+    "llvm": "DEV=CPU:LLVM",
+    "cuda": "DEV=CUDA",
+    "metal": "DEV=METAL",
+}
+IR3 = machine.IR3
+RENDERERS = ("IR3", "LLVM", "X86", "LVP", "PTX", "NAK")
+_RESERVED = ("PATH", "PYTHONPATH", "HOME", "CACHEDB", "PREBUILT_CHILD")
+
+
+def parse(flags: str | Mapping[str, object] | None) -> Flags:
+    if isinstance(flags, str):
+        pairs = [word.partition("=") for word in _split(flags)]
+    elif flags is None or isinstance(flags, Mapping):
+        pairs = [(str(k), "=", str(int(v) if isinstance(v, bool) else v)) for k, v in (flags or {}).items()]
+    else:
+        raise UsageError(f"flags must be a string or a dict, not {flags!r}")
+    for name, equals, value in pairs:
+        if not (equals and name.isidentifier() and name.isascii()) or "\0" in value:
+            raise UsageError(f"the flag {name + equals + value!r} is not NAME=value", "write it like BEAM=2")
+        if name in _RESERVED:
+            raise UsageError(f"{name} is not a compile flag", "take it out (paths belong in env['ENV'])")
+    return {name: value for name, _, value in pairs}
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"the flags {text!r} cannot be read ({error})", "mend the quotes") from None
+
+
+def spell(flags: Flags) -> str:
+    return " ".join(f"{name}={value}" for name, value in flags.items())
+
+
+def resolve(profile: str | None, flags: str | Mapping[str, object] | None) -> tuple[Flags, str]:
+    """The flags, and their spelling, which only the forks' signature cares about."""
+    if profile is not None and profile not in PROFILES:
+        raise unknown("profile", str(profile), PROFILES)
+    merged = parse(PROFILES[profile] if profile else None) | parse(flags)
+    if merged == parse(PROFILES["qcom"]) and (profile or not isinstance(flags, str)):
+        return merged, PROFILES["qcom"]
+    return merged, flags if profile is None and isinstance(flags, str) else spell(merged)
+
+
+def target(flags: Flags) -> str:
+    """What a pickle made with these flags runs on; empty if they leave that to tinygrad.
+
+    QCOM:IR3 is a target of its own, because the runtime cannot load one renderer's kernels as the other's.
+    """
+    chosen = device_and_renderer(flags)
+    return chosen if chosen == IR3 else chosen.partition(":")[0]
+
+
+def device_and_renderer(flags: Flags) -> str:
+    """As DEV spells them today, however these flags do. A device's default renderer is left out."""
+    named = flags.get("DEV") or next((name for name in machine.DEVICES if flags.get(name) == "1"), "")
+    device, renderer, *_ = f"{named.upper().split(';')[0].rpartition('+')[2]}:".split(":")
+    if device == "LLVM":
+        return "CPU:LLVM"
+    renderer = renderer or next((name for name in RENDERERS if flags.get(f"{device}_{name}") == "1"), "")
+    return f"{device}:{renderer}" if renderer in RENDERERS else device
+
+
+def needed_gpu(flags: Flags) -> str:
+    """The GPU without which these flags cannot compile. A USB GPU has no node to look for."""
+    device = target(flags)
+    return "" if device in ("CPU", IR3) or "+" in flags.get("DEV", "") else device
+
+
+def profile_of(flags: Flags) -> str | None:
+    """The profile whose flags are all among these."""
+    return next((name for name, text in PROFILES.items() if parse(text).items() <= flags.items()), None)

@@ -1,0 +1,149 @@
+"""A recipe: everything that decides a build's outputs, as plain data. docs/formats.md lists its parts.
+
+An option that is off is absent, so a new option never makes an old pickle stale.
+"""
+
+import enum
+from collections.abc import Iterator, Mapping
+from typing import Required, TypedDict, TypeVar, cast
+
+from prebuilt.records import flags
+from prebuilt.storage import documents
+from prebuilt.storage.digests import sha256
+from prebuilt.storage.documents import Json
+from prebuilt.storage.typed import Digest, FileName
+
+T = TypeVar("T")
+ABSENT = ""  # in the recipe of a tree as it stands, the digest of an input that is not there
+_SHOWN_FILES = 3
+
+
+class Role(enum.StrEnum):
+    ONNX = "onnx"
+    SCRIPT = "script"
+    SOURCE = "source"
+    SAMPLES = "samples"
+    EXTERNAL = "external"  # an ONNX file's external data
+    IMPORT = "import"  # a module that a script imports
+
+
+class Tinygrad(TypedDict, total=False):
+    path: str
+    scope: str
+    files: dict[str, Digest]
+
+
+class Recipe(TypedDict, total=False):
+    """The parts that all kinds share, then those that the modules of `kinds` own."""
+
+    outputs: Required[list[FileName]]
+    flags: dict[str, str]
+    inputs: dict[str, dict[str, Digest]]  # by role, then by name
+    generated: list[str]
+    ignore_imports: list[str]
+    tinygrad: Tinygrad
+    work_groups: str
+    checksums: str
+
+    compiler: int | str
+    metadata: int | str
+    input_shapes: dict[str, list[int]]
+    all_outputs: bool
+    command: str
+    in_place: bool
+    values: list[str]
+    quantize: Json
+    aihub: Json
+
+
+def key(recipe: Recipe) -> str:
+    return sha256(documents.canonical(recipe))
+
+
+def without_defaults(parts: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in parts.items() if value}
+
+
+def without_options_off(recipe: Recipe) -> Recipe:
+    return cast(Recipe, without_defaults(recipe))
+
+
+def without_digests(recipe: Recipe) -> Recipe:
+    """What a declaration says, before any file is read."""
+    settings = recipe.copy()
+    settings.pop("inputs", None)
+    if "tinygrad" in settings:
+        settings["tinygrad"] = settings["tinygrad"].copy()
+        settings["tinygrad"].pop("files", None)
+    return settings
+
+
+def target(recipe: Recipe) -> str:
+    return flags.target(recipe.get("flags", {})) if "tinygrad" in recipe else ""
+
+
+def tinygrad_files(recipe: Recipe) -> dict[str, str]:
+    return recipe.get("tinygrad", Tinygrad()).get("files", {})
+
+
+def inputs(recipe: Recipe, *roles: Role) -> dict[str, str]:
+    """Digests by name, of the inputs with these roles, or of all."""
+    by_role = recipe.get("inputs", {})
+    return {name: digest for role in roles or by_role for name, digest in by_role.get(role, {}).items()}
+
+
+def differences(recorded: Recipe, present: Recipe) -> list[str]:
+    """Why the two have different keys. Every part is walked, so it is empty exactly when they are equal."""
+    if recorded == present:
+        return []
+    found: list[str] = []
+    for part in sorted(recorded.keys() | present.keys()):
+        before, after = recorded.get(part), present.get(part)
+        if before != after or (part in recorded) != (part in present):
+            explained = list(_explain(part, recorded, present))
+            found += explained or [f"{part} changed from {_show(before)} to {_show(after)}"]
+    return found
+
+
+def file_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    changes = []
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) == after.get(name):
+            continue
+        if not before.get(name):
+            changes.append(f"{name} is new")
+        else:
+            changes.append(f"{name} changed" if after.get(name) else f"{name} is gone")
+    shown = changes[:_SHOWN_FILES]
+    if more := len(changes) - len(shown):
+        shown[-1] += f" and {more} more files"
+    return shown
+
+
+def _explain(part: str, recorded: Recipe, present: Recipe) -> Iterator[str]:
+    if part == "flags":
+        yield from _flag_changes(recorded.get("flags", {}), present.get("flags", {}))
+    elif part == "inputs":
+        yield from file_changes(inputs(recorded), inputs(present))
+    elif part == "tinygrad":
+        yield from _tinygrad_changes(recorded.get("tinygrad"), present.get("tinygrad"))
+
+
+def _flag_changes(before: flags.Flags, after: flags.Flags) -> Iterator[str]:
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            yield f"the flag {name} changed from {before.get(name, 'unset')} to {after.get(name, 'unset')}"
+
+
+def _tinygrad_changes(before: Tinygrad | None, after: Tinygrad | None) -> Iterator[str]:
+    if not before or not after:
+        yield f"it {'now depends' if after else 'no longer depends'} on tinygrad"
+        return
+    for setting, default in (("path", "the installed package"), ("scope", "package")):
+        if before.get(setting) != after.get(setting):
+            yield f"tinygrad's {setting} changed from {before.get(setting, default)} to {after.get(setting, default)}"
+    yield from file_changes(before.get("files", {}), after.get("files", {}))
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else repr(value)

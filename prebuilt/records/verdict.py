@@ -1,0 +1,195 @@
+"""The one decision: do these outputs come from these inputs? Pure, so every caller gets the same answer."""
+
+import enum
+from typing import NamedTuple
+
+from prebuilt.records import recipe
+from prebuilt.records.recipe import Recipe, Role
+from prebuilt.records.record import AnyRecord, LegacyRecord, Record
+from prebuilt.storage import digests
+
+NO_TINYGRAD = "tinygrad was not checked; say what it will run on with --tinygrad DIR"
+
+
+class State(enum.StrEnum):
+    FRESH = "fresh"
+    PACKAGED = "packaged"  # fresh as far as can be told, in a tree that a release took inputs from
+    UNTIDY = "untidy"
+    UNQUALIFIED = "unqualified"
+    STALE = "stale"
+    DAMAGED = "damaged"
+    UNRECORDED = "unrecorded"
+    UNLOADABLE = "unloadable"
+
+
+class Output(NamedTuple):
+    """An output as it lies on disk."""
+
+    digest: str | None = None
+    parts: tuple[str, ...] = ()  # the files that have that digest
+    fault: str = ""  # why it cannot be read
+    in_lfs: bool = False
+    clutter: tuple[str, ...] = ()  # why it is not stored as declared
+
+    @property
+    def is_absent(self) -> bool:
+        return self.digest is None and not self.fault
+
+
+class Facts(NamedTuple):
+    """What was found in the tree."""
+
+    recipe: Recipe
+    outputs: dict[str, Output]
+    input_faults: tuple[str, ...] = ()  # each makes it stale, and stops a compile
+    pointers: tuple[str, ...] = ()  # inputs that are still in Git LFS
+    vouched: tuple[str, ...] = ()  # absent generated inputs whose own record holds
+    dropped: tuple[str, ...] = ()  # absent outputs that were only a step on the way to another record's
+    old_signatures: tuple[str, ...] = ()  # for a legacy record: one for each spelling of the flags
+    cpu_shortfall: str = ""
+    runs_here: bool = False  # whether the caller will use the outputs on this machine
+    in_archive: bool = False  # a release archive holds no inputs at all
+    tinygrad_unseen: bool = False
+    qualification_faults: tuple[str, ...] = ()
+    load_fault: str = ""
+    notes: tuple[str, ...] = ()  # what further checks found, where they passed
+
+
+class Verdict(NamedTuple):
+    state: State
+    reasons: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()  # absent files, as in a release
+
+    @property
+    def ok(self) -> bool:
+        return self.state in (State.FRESH, State.PACKAGED)
+
+    @property
+    def has_good_bytes(self) -> bool:
+        """Then what is wrong is mended without a compile."""
+        return self.ok or self.state in (State.UNTIDY, State.UNQUALIFIED)
+
+    def summary(self) -> str:
+        return f"{self.state}: {'; '.join(self.reasons)}" if self.reasons else str(self.state)
+
+
+def judge(record: AnyRecord | None, facts: Facts) -> Verdict:
+    if record is None:
+        return Verdict(State.UNRECORDED, ("prebuilt_check.json has no record of it",))
+    if isinstance(record, Record) and not record.is_sealed():
+        return Verdict(State.DAMAGED, ("its record was edited or badly merged: the key, recipe and outputs disagree",))
+
+    excused = _excused_inputs(facts)
+    damage = _damage(record, facts)
+    if changes := _changes(record, facts, excused):
+        return Verdict(State.STALE, (*changes, *damage))
+    if facts.cpu_shortfall and facts.runs_here:
+        return Verdict(State.STALE, (facts.cpu_shortfall, *damage))
+    if damage:
+        return Verdict(State.DAMAGED, damage)
+    if facts.load_fault:
+        return Verdict(State.UNLOADABLE, (facts.load_fault,))
+
+    notes = _notes(record, facts, excused)
+    unchecked = (*(name for name in excused if name not in facts.vouched), *facts.dropped)
+    if clutter := tuple(reason for output in facts.outputs.values() for reason in output.clutter):
+        return Verdict(State.UNTIDY, clutter, notes, unchecked)
+    if facts.qualification_faults:
+        return Verdict(State.UNQUALIFIED, facts.qualification_faults, notes, unchecked)
+    if unchecked:
+        return Verdict(State.PACKAGED, (), notes, unchecked)
+    return Verdict(State.FRESH, (), notes)
+
+
+def _excused_inputs(facts: Facts) -> list[str]:
+    """The inputs whose absence does not make the build stale."""
+    absent = [name for name, digest in recipe.inputs(facts.recipe).items() if not digest]
+    if facts.in_archive:
+        return absent
+    # scons would make a generated input again, perhaps with other bytes, unless a record vouches for them.
+    absent = [name for name in absent if name in facts.vouched or name not in facts.recipe.get("generated", ())]
+    if any(name in absent for name in recipe.inputs(facts.recipe, Role.ONNX, Role.SCRIPT)):
+        return absent  # a tree without an ONNX file or a compile script is a release, and may lack the rest too
+    samples = recipe.inputs(facts.recipe, Role.SAMPLES)  # too large to commit, as a rule
+    return [name for name in absent if name in facts.vouched or name in samples]
+
+
+def _changes(record: AnyRecord, facts: Facts, excused: list[str]) -> list[str]:
+    if isinstance(record, LegacyRecord):
+        return _legacy_changes(record, facts, excused)
+    if facts.input_faults:
+        return list(facts.input_faults)
+    if changes := recipe.differences(record.recipe, _as_recorded(facts.recipe, record.recipe, excused)):
+        return changes
+    if set(record.outputs) != set(record.recipe["outputs"]):
+        return ["its record does not pin the outputs of its recipe"]
+    return []
+
+
+def _as_recorded(present: Recipe, recorded: Recipe, excused: list[str]) -> Recipe:
+    """The present recipe, with the recorded digests of the excused inputs."""
+    if not excused:
+        return present
+    known, filled = recipe.inputs(recorded), present.copy()
+    filled["inputs"] = {
+        role: {name: known.get(name, digest) if name in excused else digest for name, digest in named.items()}
+        for role, named in present["inputs"].items()
+    }
+    return filled
+
+
+def _legacy_changes(record: LegacyRecord, facts: Facts, excused: list[str]) -> list[str]:
+    if set(record.outputs) != set(facts.outputs):
+        return [f"its record lists {sorted(record.outputs)}, not {sorted(facts.outputs)}"]
+    if _has_nothing_to_sign(facts, excused):
+        return []
+    if facts.input_faults:
+        return list(facts.input_faults)
+    if facts.pointers:
+        return [f"{facts.pointers[0]} is a Git LFS pointer, and an old signature needs its bytes"]
+    if record.signature not in facts.old_signatures:
+        return ["its old signature differs: the flags, tinygrad_repo, the metadata script or the ONNX changed"]
+    if external := recipe.inputs(facts.recipe, Role.EXTERNAL):
+        return [f"an old signature does not cover {', '.join(external)} (prebuilt adopt records it as it is)"]
+    return []
+
+
+def _has_nothing_to_sign(facts: Facts, excused: list[str]) -> bool:
+    if not facts.recipe.get("inputs"):
+        return True
+    return bool(excused) and not any(recipe.inputs(facts.recipe, Role.ONNX).values())
+
+
+def _damage(record: AnyRecord, facts: Facts) -> tuple[str, ...]:
+    kept = {name: output for name, output in facts.outputs.items() if name not in facts.dropped}
+    return tuple(filter(None, (_output_fault(name, output, record.outputs.get(name)) for name, output in kept.items())))
+
+
+def _output_fault(name: str, output: Output, recorded: str | None) -> str:
+    if output.fault:
+        return output.fault
+    if output.in_lfs:
+        return f"{name} is a Git LFS pointer; run git lfs pull"
+    if output.digest is None:
+        return f"{name} is missing"
+    if output.digest == digests.EMPTY:
+        return f"{name} is empty"
+    if recorded and output.digest != recorded:
+        return f"{name} is not the recorded file: SHA-256 {output.digest[:12]}, expected {recorded[:12]}"
+    return ""
+
+
+def _notes(record: AnyRecord, facts: Facts, excused: list[str]) -> tuple[str, ...]:
+    if isinstance(record, Record):
+        notes = record.built.notes()
+    elif _has_nothing_to_sign(facts, excused):
+        notes = ["outputs only: an old record says nothing more that can be checked here"]
+    else:
+        notes = ["an old record: prebuilt adopt upgrades it"]
+    if facts.cpu_shortfall:
+        notes.append(facts.cpu_shortfall)
+    notes += [f"{name} is absent; the record of how it is made holds" for name in facts.vouched]
+    if facts.tinygrad_unseen:
+        notes.append(NO_TINYGRAD)
+    return (*notes, *facts.notes)

@@ -1,0 +1,36 @@
+"""What the near side asks of the far side, and the answers. Paths in a request are from the far job's folder."""
+
+from typing import NamedTuple
+
+from prebuilt.machine import Cpu
+from prebuilt.records.built import Built
+from prebuilt.records.recipe import Recipe
+from prebuilt.scan.declaration import Declaration
+from prebuilt.tasks.measuring import Measured
+from prebuilt.tasks.samples import Measure
+
+
+class Work(NamedTuple):
+    declaration: Declaration
+    recipe: Recipe
+    cpu: Cpu  # the near side's
+    measure: Measure | None = None  # None for a compile
+
+
+class Request(NamedTuple):
+    work: Work | None = None  # None asks what the machine has
+
+
+class Machine(NamedTuple):
+    python: str
+    numpy: str | None
+    clang: str | None
+    gpus: list[str]
+
+
+class Answer(NamedTuple):
+    built: Built | None = None
+    measured: Measured | None = None
+    machine: Machine | None = None
+    declined: str = ""  # why the job is better done on the near side
+    slots: dict[str, int] | None = None  # a pool's, by kind of device

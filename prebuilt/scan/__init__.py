@@ -1,0 +1,1 @@
+"""Declarations, and the inputs that they name."""

@@ -1,0 +1,1 @@
+"""Files, digests, atomic writes, caches, JSON documents and pickle containers."""

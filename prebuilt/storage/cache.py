@@ -1,0 +1,110 @@
+"""The user's local caches. Anything in them may vanish or rot, and is then a miss."""
+
+import contextlib
+import hashlib
+import os
+import time
+
+from prebuilt import machine
+from prebuilt.errors import UsageError
+from prebuilt.storage import files
+
+# Each area's part of the size limit.
+SHARES = {
+    "store": 0.35,
+    "replaced": 0.2,
+    "received": 0.2,
+    "kernels": 0.19,
+    "bytecode": 0.02,
+    "logs": 0.02,
+    "stat": 0.01,
+    "aihub": 0.01,
+}
+_IN_USE_SECONDS = 600
+
+
+def folder() -> str:
+    if chosen := os.environ.get("PREBUILT_CACHE"):
+        return os.path.abspath(chosen)
+    if machine.is_device():
+        return "/data/scons-prebuilt"  # the home folder there is small, and is lost at a reboot
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scons-prebuilt")
+
+
+def writable_folder() -> str:
+    """A compile needs somewhere for its log, even for a user with no home."""
+    import tempfile
+
+    for path in (folder(), os.path.join(tempfile.gettempdir(), f"scons-prebuilt-{os.getuid()}")):
+        with contextlib.suppress(OSError):
+            os.makedirs(path, mode=0o700, exist_ok=True)
+            if is_private(path) and os.access(path, os.W_OK):
+                return path
+    raise UsageError(f"the cache {folder()} cannot be written, or is not yours alone", "set PREBUILT_CACHE")
+
+
+def is_private(path: str) -> bool:
+    """Cached kernels are code, and cached digests decide reuse: strangers may not write them."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    return status.st_uid == os.getuid() and not status.st_mode & 0o002
+
+
+def read_entry(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            checksum, data = file.read(32), file.read()
+    except OSError:
+        return None
+    if hashlib.sha256(data).digest() != checksum:
+        return None
+    mark_used(path)
+    return data
+
+
+def write_entry(path: str, data: bytes) -> None:
+    """A cache that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        with files.replacing(path, racing=True) as partial, open(partial, "wb") as file:
+            file.write(hashlib.sha256(data).digest() + data)
+
+
+def mark_used(path: str | os.PathLike[str]) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def limit() -> int:
+    text = os.environ.get("PREBUILT_CACHE_MB", "1024" if machine.is_device() else "4096")
+    if not text.isdecimal():
+        raise UsageError(f"PREBUILT_CACHE_MB is {text!r}", "set it to a whole number of MiB")
+    return int(text) << 20
+
+
+def contents(area: str) -> list[tuple[float, int, str]]:
+    """Time of last use, size and path of each file, oldest first."""
+    found = []
+    for parent, _, names in os.walk(area):
+        for name in names:
+            with contextlib.suppress(OSError):
+                status = os.lstat(path := os.path.join(parent, name))
+                found.append((status.st_mtime, status.st_size, path))
+    return sorted(found)
+
+
+def evict(root: str, total: int, spare_recent: bool = True) -> int:
+    """Delete the least recently used files of each area until it fits. Returns the bytes freed."""
+    freed = 0
+    for area, share in SHARES.items():
+        entries = contents(os.path.join(root, area))
+        excess = sum(size for _, size, _ in entries) - total * share
+        for used, size, path in entries:
+            if excess <= 0 or (spare_recent and time.time() - used < _IN_USE_SECONDS):
+                break
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+                excess, freed = excess - size, freed + size
+    return freed

@@ -1,0 +1,122 @@
+"""SHA-256 of files, remembered by their stat data as git and ccache do."""
+
+import contextlib
+import hashlib
+import marshal
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+from prebuilt.storage import cache, files
+
+T = TypeVar("T")
+Stamp = tuple[str, int, int, int, int, int]
+EMPTY = hashlib.sha256().hexdigest()
+# A file changed this recently could change again without its times changing.
+_SETTLE_NS = 2_000_000_000
+_MAX_ENTRIES = 20_000
+
+
+class Content(NamedTuple):
+    digest: str
+    is_pointer: bool = False  # then `digest` is that of the file which Git LFS holds
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def of_bytes(paths: Iterable[files.StrPath], start: bytes = b"") -> str:
+    """Of `start`, then the files. Always reads, and takes the bytes as they are."""
+    hasher = hashlib.sha256(start)
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            hashlib.file_digest(file, lambda: hasher)
+    return hasher.hexdigest()
+
+
+def _content(paths: list[str]) -> tuple[str, bool]:
+    for path in paths:
+        if os.path.getsize(path) <= files.POINTER_BYTES:
+            with open(path, "rb") as file:
+                oid = files.pointer_oid(file.read())
+            if oid and len(paths) > 1:
+                raise files.PointerError(f"{os.path.basename(path)} is a Git LFS pointer", "run git lfs pull")
+            if oid:
+                return oid, True
+    return of_bytes(paths), False
+
+
+def _python_source(paths: list[str]) -> str:
+    with open(paths[0], "rb") as file:
+        return sha256(file.read().replace(b"\r\n", b"\n"))
+
+
+def stamp(path: str) -> Stamp:
+    status = os.stat(path)
+    return path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _fingerprint(stamps: list[Stamp]) -> bytes:
+    """In place of a tree's thousand stamps, which every run would have to load."""
+    return hashlib.sha256(marshal.dumps(stamps, 2)).digest()  # later versions also encode which objects are shared
+
+
+class Digests:
+    """With a `tree`, what is worked out from files is kept between runs; without, every run reads."""
+
+    def __init__(self, tree: files.StrPath | None = None, clock: Callable[[], int] = time.time_ns) -> None:
+        self.clock = clock
+        self.path = tree and os.path.join(cache.folder(), "stat", sha256(os.fsencode(tree))[:32])
+        saved = self.path and cache.is_private(cache.folder()) and cache.read_entry(self.path)
+        self.known: dict[str, tuple[bytes, object]] = marshal.loads(saved) if saved else {}
+        self.changed = False
+        self._prefetched: dict[tuple[str, ...], tuple[str, bool]] = {}
+
+    def remember(self, kind: str, paths: list[str], compute: Callable[[list[str]], T]) -> T:
+        """`compute(paths)`, unless it is known and none of the files has changed. It returns plain data."""
+        key, stamps = f"{kind} {paths[0]}", [stamp(path) for path in paths]
+        entry = self.known.get(key)
+        if entry and entry[0] == _fingerprint(stamps):
+            return entry[1]  # type: ignore[return-value]
+        settled = self.clock() - _SETTLE_NS
+        value = compute(paths)
+        if all(max(each[4:]) < settled for each in stamps) and stamps == [stamp(path) for path in paths]:
+            self.known.pop(key, None)
+            self.known[key] = _fingerprint(stamps), value
+            self.changed = True
+        return value
+
+    def of_parts(self, paths: list[str]) -> Content:
+        return Content(*self._prefetched.pop(tuple(paths), None) or self.remember("content", paths, _content))
+
+    def keep(self, paths: list[str]) -> Content:
+        """Like `of_parts`, and the next call of that gets the same answer without reading again."""
+        self._prefetched[tuple(paths)] = content = self.remember("content", paths, _content)
+        return Content(*content)
+
+    def knows(self, paths: list[str]) -> bool:
+        entry = self.known.get(f"content {paths[0]}")
+        return entry is not None and entry[0] == _fingerprint(list(map(stamp, paths)))
+
+    def prefetch(self, queue: list[list[str]]) -> None:
+        """Hash on every core, for `of_parts` to hand out once. hashlib lets other threads run."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            for paths in queue:
+                pool.submit(self.keep, paths)  # an error is dropped: `of_parts` will raise it again
+
+    def of_input(self, path: str) -> Content:
+        """Line ends in Python source do not count: Python ignores them too."""
+        if path.endswith(".py"):
+            return Content(self.remember("source", [path], _python_source))
+        return self.of_parts(files.parts(path))
+
+    def save(self) -> None:
+        if self.path and self.changed:
+            self.changed = False
+            with contextlib.suppress(OSError):
+                os.makedirs(cache.folder(), mode=0o700, exist_ok=True)
+                cache.write_entry(self.path, marshal.dumps(dict(list(self.known.items())[-_MAX_ENTRIES:])))

@@ -1,0 +1,1 @@
+"""Finished builds by key, in the local cache or shared."""

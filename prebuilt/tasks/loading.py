@@ -1,0 +1,57 @@
+"""The tasks that unpickle a file and look at it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.storage.documents import Json
+from prebuilt.storage.typed import Label
+from prebuilt.tasks import Nothing, Task
+
+
+class LoadCheck(NamedTuple):
+    path: Path
+    metadata: Path | None = None
+    dtypes: Mapping[str, str] = {}  # what the ONNX file declared, where that is known
+
+
+class Disassemble(NamedTuple):
+    path: Path
+    kernel: str
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...] | None  # None where it is flat
+    dtype: str
+    device: str = ""
+
+
+class Sizes(NamedTuple):
+    weights: int
+    scratch: int
+    scratch_saved: int
+    code: int
+
+
+class Jit(NamedTuple):
+    device: str
+    renderer: str
+    inputs: dict[Label, Tensor]
+    outputs: dict[Label, Tensor]
+    kernels: int
+    image_kernels: int
+    batches: list[int]
+    kernel_names: list[str]
+    bytes: Sizes
+
+
+class Described(NamedTuple):
+    jits: dict[Label, Jit]  # by place in the pickle
+    value: Label | None  # of a pickle without a JIT
+    work_groups: Json  # the document that work_groups= takes
+
+
+LOAD_CHECK = Task("loading.load_check", LoadCheck, Nothing)
+INPUT_SHAPES = Task("loading.input_shapes", Path, dict[str, list[int]])
+DESCRIBE = Task("inspection.describe", Path, Described)
+DISASSEMBLE = Task("inspection.disassemble", Disassemble, str)

@@ -1,0 +1,67 @@
+"""The tasks that read samples, and run a model over them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.scan import onnx
+from prebuilt.scan.sample_manifest import ArrayFiles
+from prebuilt.storage.typed import Label
+from prebuilt.tasks import Nothing, Task
+from prebuilt.tasks.measuring import Measured, SliceFigures
+
+
+class Stacks(NamedTuple):
+    """Arrays by name, each with a row for every sample."""
+
+    folder: Path
+    arrays: ArrayFiles
+
+
+class Prepare(NamedTuple):
+    samples: str | None  # None for synthetic ones
+    interface: dict[str, onnx.Value]
+    source: Path | None  # the ONNX file
+    scratch: Path
+    model_digest: str | None  # with none, no reference outputs are worked out
+    metadata: Path | None = None
+    input_name: str | None = None
+
+
+class Prepared(NamedTuple):
+    inputs: Stacks
+    reference: Stacks | None
+    order: list[int]
+    synthetic: bool
+
+
+class Compute(NamedTuple):
+    source: Path
+    samples: Path
+    destination: Path
+
+
+class Compare(NamedTuple):
+    source: Path
+    prepared: Prepared
+    actual: Stacks
+
+
+class Measure(NamedTuple):
+    pickle: Path
+    metadata: Path
+    prepared: Prepared
+    repeats: int = 1
+    is_baseline: bool = False  # it may be another model, whose outputs cannot be compared: then it is only timed
+
+
+class Quantize(NamedTuple):
+    source: Path
+    calibration: Prepared
+    output: Path
+
+
+PREPARE = Task("reference.prepare", Prepare, Prepared)
+COMPUTE = Task("reference.compute", Compute, Stacks)
+COMPARE = Task("reference.compare", Compare, dict[Label, SliceFigures])
+MEASURE = Task("measuring.measure", Measure, Measured)
+QUANTIZE = Task("quantizing.quantize", Quantize, Nothing)

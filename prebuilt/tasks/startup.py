@@ -1,0 +1,16 @@
+"""What every Python process of a job is told as it starts, in one environment variable."""
+
+from typing import NamedTuple
+
+VARIABLE = "PREBUILT_CHILD"
+
+
+class Settings(NamedTuple):
+    cache: str = ""
+    tinygrad: str | None = None  # the package to import
+    stand_in: bool = False  # whether host memory stands in for an Adreno GPU
+    kernels: str = ""  # the cache of this tinygrad with these flags
+    work_groups: str | None = None
+    jobs: int | None = None  # scons's -j, if one was given
+    key: str = ""  # of the recipe that is being compiled, if one is
+    scratch: str = ""  # a folder in which to leave findings for the parent

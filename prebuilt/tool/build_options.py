@@ -1,0 +1,66 @@
+"""A build's options, from scons's command line and variables."""
+
+import os
+
+import SCons.Script
+
+from prebuilt.build.build import Mode, Options
+from prebuilt.children.job import Host
+from prebuilt.errors import UsageError
+from prebuilt.remote.places import executor_for
+from prebuilt.stores.entries import Store
+from prebuilt.tool.run import ALL, VERIFY, Run
+from prebuilt.tool.scons import Environment, Nodes
+
+
+def options_for(run: Run, env: Environment, outputs: Nodes) -> Options:
+    variables = {name: os.pathsep.join(map(str, env.Flatten(value))) for name, value in env["ENV"].items()}
+    return Options(
+        executor_for(run.option("on") or _setting(env, "PREBUILT_ON")),
+        Mode(run.option("mode")),
+        replace=run.option("replace"),
+        strict=_was_named(outputs),
+        host=Host(variables, _jobs()),
+        shared=_shared_store(run, env),
+        push=run.option("push"),
+    )
+
+
+def _setting(env: Environment, variable: str) -> str | None:
+    """The construction variable, else the shell's variable of the same name."""
+    value = env.get(variable) or os.environ.get(variable)
+    return _place(env, value) if value else None
+
+
+def _place(env: Environment, value: object) -> str:
+    node = env.Entry(value) if str(value).startswith("#") else value
+    return str(getattr(node, "abspath", node))
+
+
+def _jobs() -> int | None:
+    """SCons's default of 1 is nobody's choice."""
+    given = SCons.Script.Main.OptionsParser.values
+    is_chosen = "num_jobs" in vars(given) or "num_jobs" in vars(given).get("__SConscript_settings__", ())
+    return int(given.num_jobs) if is_chosen else None
+
+
+def _shared_store(run: Run, env: Environment) -> Store | None:
+    """One backend for each address, so that a store that is down is waited for once."""
+    url = _place(env, run.option("store")) if run.option("store") else _setting(env, "PREBUILT_STORE")
+    if not url:
+        if run.option("push"):
+            raise UsageError("--prebuilt-push needs a store", "add --prebuilt-store=URL")
+        return None
+    from prebuilt.stores.shared import open_store
+
+    backend = run.once(("store", url), lambda: open_store(url, run.console))
+    return Store(backend, backend.name, _setting(env, "PREBUILT_SIGNERS"), _setting(env, "PREBUILT_SIGN"))
+
+
+def _was_named(outputs: Nodes) -> bool:
+    paths = {node.abspath for node in outputs}
+    starts = (SCons.Script.GetLaunchDir(), outputs[0].fs.Top.abspath)
+    return any(
+        target in (ALL, VERIFY) or any(os.path.normpath(os.path.join(s, target.lstrip("#"))) in paths for s in starts)
+        for target in map(str, SCons.Script.COMMAND_LINE_TARGETS)
+    )

@@ -1,0 +1,1 @@
+"""How a tree stands against its records."""

@@ -1,0 +1,103 @@
+"""Gathers the facts about a declaration, for the verdict."""
+
+import os
+from collections.abc import Iterable
+
+from prebuilt import machine
+from prebuilt.records import flags, recipe
+from prebuilt.records.recipe import Recipe
+from prebuilt.records.record import AnyRecord, LegacyRecord, Record
+from prebuilt.records.verdict import Facts, judge
+from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.scan import scan
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.verify.declarations import from_record, signature
+
+
+class Assessment:
+    """Its verdict is always judge's, on its facts. To change the one, give it other facts."""
+
+    def __init__(self, declaration: Declaration, record: AnyRecord | None, facts: Facts, package: str | None) -> None:
+        self.declaration, self.record, self.facts = declaration, record, facts
+        self.package = package  # the tinygrad that was hashed
+        self.verdict = judge(record, facts)
+
+    def given(self, facts: Facts) -> "Assessment":
+        return Assessment(self.declaration, self.record, facts, self.package)
+
+    def noting(self, note: str) -> "Assessment":
+        return self.given(self.facts._replace(notes=(*self.facts.notes, note)))
+
+
+def assess(declaration: Declaration, snapshot: Snapshot, runs_here: bool = False) -> Assessment:
+    record = snapshot.check_file(declaration.folder).get(declaration.name)
+    return assess_record(declaration, record, snapshot, runs_here)
+
+
+def assess_record(
+    declaration: Declaration, record: AnyRecord | None, snapshot: Snapshot, runs_here: bool = False
+) -> Assessment:
+    found = scan(declaration, record.recipe if isinstance(record, Record) else None, snapshot)
+    pinned = record.outputs if record else {}
+    facts = Facts(
+        found.recipe,
+        {n: snapshot.output(declaration.folder, n, pinned.get(n), declaration.chunk) for n in declaration.outputs},
+        found.faults,
+        found.pointers,
+        runs_here=runs_here,
+        in_archive=declaration.in_archive,
+        tinygrad_unseen="tinygrad" in found.recipe and not found.package and not found.faults,
+    )
+    if isinstance(record, Record):
+        facts = facts._replace(
+            vouched=_vouched(declaration, found.recipe, record, snapshot),
+            cpu_shortfall=machine.cpu_shortfall(record.built.cpu),
+        )
+    if isinstance(record, LegacyRecord) and not found.faults and not found.pointers:
+        spellings = {declaration.spelling, flags.resolve(None, declaration.flags)[1]}
+        signatures = (signature(declaration, snapshot.digests, spelling) for spelling in spellings)
+        facts = facts._replace(old_signatures=tuple(filter(None, signatures)))
+    if declaration.qualification or (isinstance(record, Record) and record.receipts):
+        from prebuilt.qualify.evidence import gather
+
+        evidence = gather(declaration, record, declaration.folder, snapshot.digests)
+        facts = facts._replace(qualification_faults=tuple(evidence.faults.values()), notes=tuple(evidence.notes()))
+    return Assessment(declaration, record, facts, found.package)
+
+
+def assess_together(pairs: Iterable[tuple[Declaration, AnyRecord | None]], snapshot: Snapshot) -> list[Assessment]:
+    """A release drops a generated ONNX file too. The record that made it is not damaged by that."""
+    found = [assess_record(declaration, record, snapshot) for declaration, record in pairs]
+    steps = {each.declaration.path(name) for each in found for name in each.facts.vouched if name.endswith(".onnx")}
+    return [_dropping(each, steps) for each in found] if steps else found
+
+
+def _dropping(found: Assessment, paths: set[str]) -> Assessment:
+    absent = (name for name, output in found.facts.outputs.items() if output.is_absent)
+    dropped = tuple(name for name in absent if os.path.join(found.declaration.folder, name) in paths)
+    return found.given(found.facts._replace(dropped=dropped))
+
+
+def _vouched(declaration: Declaration, present: Recipe, record: Record, snapshot: Snapshot) -> tuple[str, ...]:
+    """Absent generated inputs whose own record made the recorded bytes, from inputs that still hold."""
+    if declaration.in_archive:
+        return ()
+    absent = [name for name in present.get("generated", ()) if not recipe.inputs(present).get(name)]
+    return tuple(
+        name for name in absent if _has_good_maker(declaration, name, recipe.inputs(record.recipe).get(name), snapshot)
+    )
+
+
+def _has_good_maker(declaration: Declaration, name: str, digest: str | None, snapshot: Snapshot) -> bool:
+    folder, file = os.path.split(path := declaration.path(name))
+    for maker in snapshot.check_file(folder).records():
+        if not isinstance(maker, Record) or not digest or maker.outputs.get(file) != digest:
+            continue
+        if recipe.inputs(maker.recipe).keys() & snapshot.vouching:
+            continue  # records that claim to have made each other must not loop
+        snapshot.vouching.add(name)
+        found = assess_record(from_record(folder, maker), maker, snapshot)
+        snapshot.vouching.discard(name)
+        if _dropping(found, {path}).verdict.ok:
+            return True
+    return False

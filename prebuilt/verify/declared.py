@@ -1,0 +1,42 @@
+"""An SConscript's declarations against the records: what `prebuilt verify` alone cannot see."""
+
+import os
+from collections.abc import Callable
+
+from prebuilt.records import check_file
+from prebuilt.records.record import Record
+from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.verify.assess import assess_together
+
+
+def check_declarations(
+    root: str, declarations: list[Declaration], snapshot: Snapshot, say: Callable[[str], None]
+) -> list[str]:
+    faults = [] if declarations else ["nothing is declared; add env.PrebuiltModel(...) to an SConscript"]
+    pairs = [(each, snapshot.check_file(each.folder).get(each.name)) for each in declarations]
+    for each in assess_together(pairs, snapshot):
+        declaration, found = each.declaration, each.verdict
+        label = os.path.relpath(os.path.join(declaration.folder, declaration.name), root)
+        if found.ok:
+            say(f"{label} is {found.state}")
+        else:
+            faults.append(f"{label} is {found.summary()}")
+    if faults and declarations:
+        faults.append("run scons prebuilt, and commit what it writes")
+    return faults + _orphans(root, declarations, snapshot)
+
+
+def _orphans(root: str, declarations: list[Declaration], snapshot: Snapshot) -> list[str]:
+    """Records that nothing declares. A build of a declared model for another device is no orphan."""
+    declared = {(declaration.folder, declaration.name) for declaration in declarations}
+    related = declared | {(os.path.dirname(folder), name) for folder, name in declared}
+    faults = []
+    for folder in sorted({folder for folder, _ in declared} | set(map(os.path.dirname, check_file.find(root)))):
+        for record in snapshot.check_file(folder).records():
+            ours = isinstance(record, Record) and os.path.normpath(os.path.join(folder, record.layout.root)) == root
+            in_scope = ours or any(folder == each for each, _ in declared)
+            if in_scope and not related & {(folder, record.name), (os.path.dirname(folder), record.name)}:
+                place = os.path.relpath(os.path.join(folder, check_file.NAME), root)
+                faults.append(f"{place} records {record.name}, which nothing declares; delete the record and its files")
+    return faults

@@ -1,0 +1,99 @@
+"""Every record under some paths, assessed from the records alone."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from prebuilt.errors import PrebuiltError, UsageError, explain
+from prebuilt.protocol import STAGE_PREFIX
+from prebuilt.records import check_file, recipe
+from prebuilt.records.recipe import Role
+from prebuilt.records.record import AnyRecord, Record
+from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import files
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.assess import Assessment, assess_together
+from prebuilt.verify.declarations import from_record
+
+_WORTH_A_THREAD = 4 << 20
+
+
+class Tree(NamedTuple):
+    assessments: list[Assessment]
+    unreadable: list[str]
+
+
+def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = None, settle: bool = True) -> Tree:
+    """With `settle`, first finishes or undoes what a dead build left, where the tree can be written."""
+    snapshot = Snapshot(digests)
+    unreadable: list[str] = []
+    found = {os.path.realpath(file): file for path in paths for file in _check_files(path, settle, unreadable)}
+    declared: list[tuple[Declaration, AnyRecord]] = []
+    for real, file in sorted(found.items()):
+        folder = os.path.dirname(real)
+        try:
+            checks = check_file.CheckFile(file)
+        except PrebuiltError as error:
+            unreadable.append(str(error))
+            continue
+        for name in checks.names():
+            try:
+                record = checks.get(name)
+                assert record
+                declaration = from_record(folder, record)
+            except UsageError as error:
+                unreadable.append(str(error))
+                continue
+            declared.append((declaration._replace(tinygrad=tinygrad) if tinygrad else declaration, record))
+
+    _hash_large_files(declared, digests)
+    return Tree(assess_together(declared, snapshot), unreadable)
+
+
+def assess_file(path: str, digests: Digests, tinygrad: str | None = None) -> Tree:
+    """The records in or under a file's folder that have it as an output or an input."""
+    folder, name = os.path.split(files.whole_name(os.path.abspath(path)))
+    tree, wanted = assess_tree([folder], digests, tinygrad), os.path.join(os.path.realpath(folder), name)
+
+    def names_it(found: Assessment) -> bool:
+        declaration = found.declaration
+        outputs = (os.path.join(declaration.folder, output) for output in declaration.outputs)
+        return wanted in (*outputs, *map(declaration.path, declaration.named))
+
+    return tree._replace(assessments=list(filter(names_it, tree.assessments)))
+
+
+def _check_files(path: str, settle: bool, unreadable: list[str]) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield from check_file.find(path)
+        return
+    for folder, names in check_file.walk(path):
+        if settle and any(name.startswith(STAGE_PREFIX) for name in names):
+            from prebuilt.records import stage
+
+            try:
+                stage.sweep(folder)
+            except (PrebuiltError, OSError) as error:
+                unreadable.append(explain(error))
+            names = os.listdir(folder)
+        if check_file.NAME in names:
+            yield os.path.normpath(os.path.join(folder, check_file.NAME))
+
+
+def _hash_large_files(declared: list[tuple[Declaration, AnyRecord]], digests: Digests) -> None:
+    """On every core, largest first. The assessments then find the digests known."""
+    pending = []
+    for declaration, record in declared:
+        paths = [os.path.join(declaration.folder, name) for name in record.outputs]
+        if isinstance(record, Record):
+            paths += map(declaration.path, recipe.inputs(record.recipe, Role.ONNX, Role.EXTERNAL))
+        for path in paths:
+            try:
+                parts = files.parts(path)
+                if (size := sum(map(os.path.getsize, parts))) > _WORTH_A_THREAD and not digests.knows(parts):
+                    pending.append((size, parts))
+            except (PrebuiltError, OSError):
+                continue  # the assessment will say
+    if len(pending) > 1:
+        digests.prefetch([parts for _, parts in sorted(pending, reverse=True)])
