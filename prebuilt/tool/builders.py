@@ -72,7 +72,9 @@ def command(env: Environment, target: Argument, source: Argument, action: Argume
         return CommandSpec(outputs, expanded, bool(values["in_place"]), texts)
 
     name = values["name"] or os.path.splitext(outputs[0])[0]
-    return Rule(env, _ask(env, values, name, folders.pop(), Recipe(outputs=outputs), make_spec, named)).nodes
+    asked = _ask(env, values, name, folders.pop(), Recipe(outputs=outputs), make_spec, named)
+    values["qualify"] = given.get("qualify")  # PREBUILT_QUALIFY is for models: most commands run none
+    return Rule(env, _with_qualification(env, values, given, asked)).nodes
 
 
 def one_file(env: Environment, source: Argument) -> Node:

@@ -27,7 +27,7 @@ MODEL = SHARED | {
     "thresholds": None,
     "receipt": None,
 }
-COMMAND = SHARED | {"name": None, "in_place": False}
+COMMAND = SHARED | {"name": None, "in_place": False, "qualify": "replay", "samples": None, "thresholds": None}
 RELEASE = {"sign": None, "production": False, "require_profile": None, "require_flags": None, "chunk_over": None}
 QUANTIZE: Values = dict.fromkeys(("calibration", "samples", "thresholds", "input_specs", "input_name", "out_dir"))
 AIHUB = QUANTIZE | dict.fromkeys(("device", "options", "job_names", "budgets", "aihub_python"))
