@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from prebuilt.machine import Cpu
+from prebuilt.records.flags import IR3
 from prebuilt.storage.documents import Json
-from prebuilt.storage.typed import Label
+from prebuilt.storage.typed import Digest, FileName, Label
 
 CROSS_BUILT = "cross-built: it has not run on an Adreno GPU, and needs DEV=QCOM:IR3 and tinymesa on the device"
+REBUILT = "rebuilt on a PC, with the kernels of the pickle that it replaced: it has not run on an Adreno GPU"
 
 
 class RanOn(enum.StrEnum):
@@ -19,7 +21,7 @@ class RanOn(enum.StrEnum):
     @property
     def place(self) -> str:
         """To follow "run on"."""
-        return {"target": "its target", "emulator": "an emulator", "cpu twins": "CPU twins"}[self]
+        return {"target": "its target", "emulator": "the emulator", "cpu twins": "CPU twins"}[self]
 
 
 class Precision(enum.StrEnum):
@@ -43,15 +45,29 @@ class Agreed(NamedTuple):
     worst: dict[Label, dict[str, float]]
 
 
+class Place(NamedTuple):
+    """Where a JIT lies among a build's outputs."""
+
+    file: str
+    within: Label = ""  # as in ['run_policy']
+
+    def __str__(self) -> str:
+        return self.file + self.within
+
+
 class Built(NamedTuple):
     checks: tuple[str, ...] = ()
     target: str = ""
     cpu: Cpu | None = None  # for native code
     ran_on: RanOn | None = None
+    twins: tuple[Label, ...] = ()  # the kernels that ran as CPU twins, since the emulator could not run them
+    kernels_from: Mapping[FileName, Digest] = {}  # the replaced outputs whose binaries a PC used again
     input_types: Mapping[str, str] = {}
     models: Mapping[str, Mapping[str, tuple[int, ...]]] = {}  # each ONNX file that a script's JITs run, and its inputs
+    model_jit: Place | None = None  # a saved JIT that is the one model and nothing more, so that samples fit it
     unchecked_jits: Mapping[Label, Label] = {}  # why each could not be replayed, by its place
     adopted: Adopted | None = None
+    not_run: Label = ""  # why an adopted model was not run against its ONNX file
     agreement: Agreed | None = None
     python: str = ""
     numpy: str = ""
@@ -61,9 +77,17 @@ class Built(NamedTuple):
 
     def notes(self) -> list[str]:
         """What every verdict on the record tells the user."""
-        notes = []
+        unchecked = [f"the JIT {place} was not checked: {why}" for place, why in self.unchecked_jits.items()]
+        twins = [f"these kernels ran as CPU twins only: {', '.join(self.twins)}"] if self.twins else []
+        return [*filter(None, [self._origin()]), *twins, *unchecked]
+
+    def _origin(self) -> str:
+        """How it was made, unless that was by a compile on its own target."""
+        if self.adopted and self.ran_on:
+            return f"adopted, not built: it computed what its ONNX file does, run on {self.ran_on.place}"
         if self.adopted:
-            notes.append("adopted, not built: only a load check vouches for it")
-        if self.ran_on is RanOn.CPU_TWINS:
-            notes.append(CROSS_BUILT)
-        return notes + [f"the JIT {place} was not checked: {why}" for place, why in self.unchecked_jits.items()]
+            why = f", since {self.not_run}" if self.not_run else ""
+            return f"adopted, not built: only a load check vouches for it{why}"
+        if self.kernels_from:
+            return REBUILT
+        return CROSS_BUILT if self.target == IR3 and self.ran_on is not RanOn.TARGET else ""
