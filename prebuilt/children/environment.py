@@ -52,16 +52,7 @@ class Environment:
         self.settings = startup.Settings(self.cache, package, self.stand_in)
         if package:
             self._add_engines()
-            scope = [
-                tinygrad_files,
-                compile_flags,
-                typed.to_json(self.facts),
-                machine.cpu(),
-                self.stand_in,
-            ]
-            kernels = os.path.join(self.cache, "kernels", digests.sha256(documents.canonical(scope))[:32])
-            self.settings = self.settings._replace(kernels=kernels)
-            self.variables["CACHEDB"] = os.path.join(kernels, "tinygrad.db")
+            self._add_kernel_cache(tinygrad_files or {})
 
     @property
     def ran_on(self) -> RanOn:
@@ -77,6 +68,14 @@ class Environment:
                 raise missing_extra("DEV=QCOM:IR3", "Mesa", "qcom")
             self.variables["MESA_PATH"] = mesa
             self.facts = self.facts._replace(mesa=toolchain.version_of("tinymesa") or "")
+
+    def _add_kernel_cache(self, tinygrad_files: Mapping[str, str]) -> None:
+        scope = [tinygrad_files, self.flags, typed.to_json(self.facts), machine.cpu(), self.stand_in]
+        kernels = os.path.join(self.cache, "kernels", digests.sha256(documents.canonical(scope))[:32])
+        sources = (digest for name, digest in tinygrad_files.items() if name.startswith("tinygrad/"))
+        shortened = " ".join(digest[: startup.SHORT_DIGEST] for digest in sources)
+        self.settings = self.settings._replace(kernels=kernels, sources=shortened)
+        self.variables["CACHEDB"] = os.path.join(kernels, "tinygrad.db")
 
     def require_clang(self) -> None:
         """To run a model, not just load it: CPU kernels and the twins of Adreno ones are C."""

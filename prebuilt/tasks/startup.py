@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 VARIABLE = "PREBUILT_CHILD"
+SHORT_DIGEST = 12  # digits
 
 
 class Settings(NamedTuple):
@@ -10,6 +11,7 @@ class Settings(NamedTuple):
     tinygrad: str | None = None  # the package to import
     stand_in: bool = False  # whether host memory stands in for an Adreno GPU
     kernels: str = ""  # the cache of this tinygrad with these flags
+    sources: str = ""  # the digests, shortened, of the files of the tinygrad that the cache is named for
     work_groups: str | None = None
     jobs: int | None = None  # scons's -j, if one was given
     key: str = ""  # of the recipe that is being compiled, if one is

@@ -1,11 +1,11 @@
-"""Every difference between the supported versions of tinygrad (0.11 to 0.14).
+"""How the supported versions of tinygrad (0.11 to 0.14) differ in their flags, JITs and kernels.
 
 Forks pin commits between releases, so each difference is found by feature, never by version number.
 """
 
 import importlib
 import os
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from prebuilt.errors import PrebuiltError
@@ -182,50 +182,6 @@ def with_pointer_types(uops: list[Any]) -> list[Any]:
                 line = line.replace(src=(lines[-1], *line.src[1:]))
         lines.append(typed.setdefault(uop, line))
     return list(dict.fromkeys(lines))
-
-
-def keep_lowered_kernels(table: Callable[[str], MutableMapping[Any, Any]]) -> None:
-    """Put our tables in place of the ones in which tinygrad remembers kernels for one process."""
-    from tinygrad import codegen
-    from tinygrad.engine import realize
-
-    programs = table("kernel")
-    if not hasattr(codegen, "to_program_cache"):
-        lower = realize.get_program
-
-        def get_program(ast: Any, renderer: Any, *rest: Any) -> Any:
-            key = (ast.key, type(renderer), *rest)
-            if key not in programs:
-                _forget_kernel_names()
-                programs[key] = lower(ast, renderer, *rest)
-            return programs[key]
-
-        realize.get_program = get_program
-        return
-    from tinygrad import schedule
-
-    codegen.to_program_cache = realize.to_program_cache = programs
-    schedule.schedule_cache = table("schedule")
-    lower = codegen.do_to_program
-
-    def do_to_program(ast: Any, renderer: Any) -> Any:
-        _forget_kernel_names()
-        return lower(ast, renderer)
-
-    codegen.do_to_program = do_to_program
-    # Opening the CPU lowers four helper kernels, past tinygrad's own table.
-    cpu = importlib.import_module("tinygrad.runtime.ops_cpu")
-    if hasattr(cpu, "do_to_program"):
-        cpu.do_to_program = codegen.to_program  # type: ignore[attr-defined]
-
-
-def _forget_kernel_names() -> None:
-    """Before 0.14 a kernel's name counts the namesakes lowered before it, which a warm cache skips."""
-    import sys
-
-    for module, owner in (("postrange", "Scheduler"), ("kernel", "Kernel")):
-        counter = getattr(sys.modules.get(f"tinygrad.codegen.opt.{module}"), owner, None)
-        getattr(counter, "kernel_cnt", {}).clear()
 
 
 def drop_qualcomm_compiler(ops_qcom: Any) -> None:

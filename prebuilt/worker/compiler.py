@@ -6,9 +6,8 @@ from tinygrad import Device, TinyJit
 from prebuilt.qualify.sources import synthetic
 from prebuilt.scan import onnx
 from prebuilt.tasks.compiling import Compile, Compiled, Extract
-from prebuilt.worker import compat, model, progress, saving
+from prebuilt.worker import compat, lowering, model, progress, saving
 from prebuilt.worker.adreno import work_groups
-from prebuilt.worker.kernel_cache import Lowering
 from prebuilt.worker.metadata import extract
 from prebuilt.worker.settings import SETTINGS
 
@@ -18,7 +17,6 @@ CAPTURE_SEED, REPLAY_SEED = 1, 2
 def compile_model(request: Compile) -> Compiled:
     source, output, metadata, input_shapes, all_outputs, expected = request.model
     assert expected
-    lowering = Lowering()
     progress.phase("reading the model")
     if request.writes_metadata:
         extract(Extract(source, metadata, input_shapes))
@@ -42,4 +40,4 @@ def compile_model(request: Compile) -> Compiled:
     if table := SETTINGS.work_groups:
         tuned = work_groups.tuned_count(table, kernels)
         progress.notice(f"{tuned} of {len(kernels)} kernels use a work-group size from the table")
-    return Compiled(len(kernels), lowering.count)
+    return Compiled(len(kernels), lowering.count())

@@ -8,11 +8,17 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 _after_import: dict[str, list[Callable[[ModuleType], None]]] = defaultdict(list)
+_after_every_import: list[Callable[[ModuleType], None]] = []
 
 
 def after_import(module: str, hook: Callable[[ModuleType], None]) -> None:
     """Call `hook` with one of tinygrad's modules, before whoever imports it goes on."""
     _after_import[module].append(hook)
+
+
+def after_every_import(hook: Callable[[ModuleType], None]) -> None:
+    """Call `hook` with each of tinygrad's modules, after that module's own hooks."""
+    _after_every_import.append(hook)
 
 
 def pin_tinygrad(package: str) -> None:
@@ -28,10 +34,10 @@ class _PinnedTinygrad:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "tinygrad" and name not in _after_import:
+        if name.partition(".")[0] != "tinygrad":
             return None
         spec = PathFinder.find_spec(name, [self.parent] if name == "tinygrad" else path)
-        if spec and spec.origin:
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _HookedLoader(name, spec.origin)
         return spec
 
@@ -40,4 +46,6 @@ class _HookedLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         for hook in _after_import.get(self.name, ()):
+            hook(module)
+        for hook in _after_every_import:
             hook(module)

@@ -10,7 +10,6 @@ from prebuilt.records.built import RanOn
 from prebuilt.tasks.measuring import Measured
 from prebuilt.tasks.samples import Measure
 from prebuilt.worker import loading, progress
-from prebuilt.worker.kernel_cache import Lowering
 from prebuilt.worker.runner import Runner
 from prebuilt.worker.settings import SETTINGS
 
@@ -19,7 +18,6 @@ def measure(request: Measure) -> Measured:
     pickle, metadata, prepared, repeats, is_baseline = request
     inputs, reference = prepared.inputs, prepared.reference
     assert reference
-    Lowering()
     progress.phase("running the baseline" if is_baseline else "running the pickle")
     described = loading.read_metadata(metadata)
     slices = described["output_slices"]

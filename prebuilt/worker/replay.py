@@ -15,14 +15,12 @@ from prebuilt.scan import onnx
 from prebuilt.tasks.compiling import Model
 from prebuilt.worker import loading, model, progress, saving
 from prebuilt.worker.compiler import REPLAY_SEED
-from prebuilt.worker.kernel_cache import Lowering
 from prebuilt.worker.runner import Runner
 
 _NAN = 0xFF  # in every byte, NaN as float16 and as float32
 
 
 def get_ready() -> None:
-    Lowering()
     if os.environ.get("DEV", "").startswith("CPU"):  # a GPU may admit one process at a time
         Device.default.synchronize()
 

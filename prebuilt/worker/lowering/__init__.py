@@ -1,23 +1,44 @@
-"""Keeps what tinygrad makes of each kernel between compiles."""
+"""Most of a compile is tinygrad lowering graphs to kernels. This keeps the results, and uses all cores for the rest."""
 
-import hashlib
-import os
-from typing import Any
+import functools
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from prebuilt.storage import cache
 from prebuilt.worker import hooks
 from prebuilt.worker.settings import SETTINGS
 
+if TYPE_CHECKING:
+    from prebuilt.worker.lowering.maker import Maker
+
 
 def install() -> None:
-    hooks.after_import("tinygrad.device", _checksum_binaries)
+    """Loads nothing more until the process imports tinygrad."""
+    hooks.after_import("tinygrad.helpers", _install)
 
 
-def _checksum_binaries(device: Any) -> None:
-    """tinygrad's own table of compiled kernels would hand back a damaged one."""
+def count() -> int:
+    """The kernels that this process has had lowered, rather than found in the cache."""
+    return _maker().kernels_lowered
 
-    def entry(compiler: str, source: str) -> str:
-        return os.path.join(SETTINGS.kernels, hashlib.sha256(f"{compiler}\0{source}".encode()).hexdigest())
 
-    device.diskcache_get = lambda compiler, source: cache.read_entry(entry(compiler, source))
-    device.diskcache_put = lambda compiler, source, binary: cache.write_entry(entry(compiler, source), binary)
+@functools.cache
+def _maker() -> "Maker":
+    from prebuilt.worker.lowering.conditions import Conditions
+    from prebuilt.worker.lowering.maker import Maker
+
+    return Maker(Conditions(sys.modules["tinygrad.helpers"], SETTINGS.sources), SETTINGS.kernels, SETTINGS.jobs)
+
+
+def _install(helpers: ModuleType) -> None:
+    if not hasattr(helpers, "ContextVar"):
+        return
+    from prebuilt.worker.lowering import kernels, schedules
+
+    maker = _maker()
+    lowering = kernels.Kernels(maker)
+    hooks.after_import("tinygrad.device", lowering.hook_compilers)
+    hooks.after_import("tinygrad.codegen", lowering.hook_codegen)
+    hooks.after_import("tinygrad.engine.realize", lowering.hook_engine)
+    hooks.after_import("tinygrad.schedule", functools.partial(schedules.hook, maker))
+    hooks.after_every_import(maker.conditions.watch.add)

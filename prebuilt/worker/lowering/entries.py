@@ -1,0 +1,67 @@
+"""The cache's files, and the locks by which the compiles on one machine share work and cores."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+
+from prebuilt.storage import cache
+
+_FORMAT = "1"  # raise it when this plugin would read or make an entry differently
+_LONGEST_WAIT_SECONDS = 120
+
+
+def key_of(*parts: str | bytes) -> str:
+    digests = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in (_FORMAT, *parts))
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+class Entries:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def read(self, key: str) -> bytes | None:
+        return cache.read_entry(os.path.join(self._folder, key))
+
+    def write(self, key: str, data: bytes) -> None:
+        cache.write_entry(os.path.join(self._folder, key), data)
+
+
+class Locks:
+    """Numbered locks, as bytes of one empty file. A fork does not inherit them, and they end with their process."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def take(self, number: int) -> bool:
+        """False if another process has it. Where the disk has no locks, nobody has: that only costs time."""
+        try:
+            if self._descriptor is None:
+                os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+                self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError:
+            return True
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError | PermissionError)
+        return True
+
+    def release(self, number: int) -> None:
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, number)
+
+    @contextlib.contextmanager
+    def making(self, key: str, wait: bool) -> Iterator[bool]:
+        """Whether to go ahead with that entry. A wait ends in true, even if the other process has hung."""
+        number, deadline = int(key[:15], 16), time.monotonic() + _LONGEST_WAIT_SECONDS
+        while not (taken := self.take(number)) and wait and time.monotonic() < deadline:
+            time.sleep(0.01)
+        try:
+            yield taken or wait
+        finally:
+            self.release(number)
