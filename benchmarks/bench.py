@@ -1,5 +1,6 @@
 """A scratch tree, and a way to time commands against each other."""
 
+import contextlib
 import os
 import shutil
 import statistics
@@ -8,9 +9,11 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+import psutil
 import tinygrad
 
 from prebuilt.children import toolchain
@@ -20,6 +23,13 @@ PYTHON = sys.executable
 SCONS, PREBUILT = (str(Path(PYTHON).with_name(name)) for name in ("scons", "prebuilt"))
 HEADER = "import prebuilt\nenv = Environment(tools=[prebuilt.generate])\n"
 CHECKOUT_FILES, CHECKOUT_BYTES = 1574, 45_000_000  # as tinygrad's repository has
+
+
+class Options(NamedTuple):
+    rounds: int | None = None  # in place of each row's own number
+    model: Path | None = None  # in place of the generated network
+    script: Path = BASELINES / "host_script.py"
+    tinygrad: Path = Path(tinygrad.__file__).parent
 
 
 class Tree:
@@ -33,10 +43,10 @@ class Tree:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
-    def add_tinygrad(self, times: int = 1) -> None:
+    def add_tinygrad(self, source: Path, times: int = 1) -> None:
         """The real package, and filler for the rest of its repository."""
         package = self.root / "tinygrad_repo/tinygrad"
-        shutil.copytree(Path(tinygrad.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
         sizes = [path.stat().st_size for path in package.rglob("*") if path.is_file()]
         for index in range((times - 1) * len(sizes)):
             self.write(f"tinygrad_repo/tinygrad/more{index // 20}/f{index}.py", f"# {index}\n" * 500)
@@ -67,6 +77,19 @@ class Tree:
         script += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
         return int(self.run(PYTHON, "-c", script, *command)) / (1e6 if sys.platform == "darwin" else 1e3)
 
+    def peak_of_all(self, *command: object, **variables: str) -> float:
+        """Megabytes, over all of a command's processes at one moment. A page that several share counts once."""
+        peak, words = 0, list(map(str, command))
+        with psutil.Popen(words, cwd=self.root, env=self.variables | variables, stdout=subprocess.DEVNULL) as first:
+            while first.poll() is None:
+                with contextlib.suppress(psutil.Error):  # one has just ended
+                    sizes = [each.memory_full_info() for each in (first, *first.children(recursive=True))]
+                    peak = max(peak, sum(getattr(size, "pss", size.uss) for size in sizes))
+                time.sleep(0.01)
+            if first.returncode:
+                raise SystemExit(f"{command} failed")
+        return peak / 1e6
+
 
 def medians(rounds: int, *measures: Callable[[], float]) -> list[float]:
     """Interleaved, so that a machine that drifts treats all alike."""
@@ -87,5 +110,6 @@ def dense_model(megabytes: float) -> bytes:
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]).SerializeToString()
 
 
-def row(work: str, ours: str, baseline: str, target: str, met: bool) -> None:
-    print(f"| {work} | {ours} | {baseline} | {target} | {'yes' if met else 'NO'} |", flush=True)
+def row(work: str, ours: str, baseline: str, target: str = "", met: bool = False) -> None:
+    verdict = ("yes" if met else "NO") if target else ""
+    print(f"| {work} | {ours} | {baseline} | {target} | {verdict} |", flush=True)
