@@ -1,20 +1,23 @@
-"""QCOM pickles on a PC. Nothing here runs on an Adreno GPU: kernels run as their CPU twins."""
+"""QCOM pickles on a PC. Nothing here runs on an Adreno GPU: kernels run on the emulator."""
 
 import json
 import pickletools
 import re
+import struct
 
 import models
 import numpy as np
 import pytest
 
 from prebuilt.children.standalone import child_for
+from prebuilt.errors import PrebuiltError
 from prebuilt.records import flags
 from prebuilt.scan import tinygrad_tree
 from prebuilt.tasks import compiling
 from prebuilt.worker.adreno import work_groups
 
 PICKLE = "models/m_tinygrad.pkl"
+END = struct.pack("<Q", 3 << 56)
 
 
 def described(tree, *arguments):
@@ -74,6 +77,45 @@ def test_a_zeroed_or_swapped_weight_in_the_saved_file_fails_the_replay(crossed, 
         for tampered in (bytes(len(weight)), weight[half:] + weight[:half]):
             with pytest.raises(Exception, match=r"away from the un-JITted|ignores its input"):
                 replay(data.replace(weight, tampered))
+
+
+def instructions(data, is_wanted):
+    """Where in a pickle the IR3 instructions lie that `is_wanted` picks by their upper word."""
+    for _, binary, _ in pickletools.genops(data):
+        if type(binary) is bytes and (end := binary.rfind(END)) > 0 and len(binary) % 4 == 0:
+            start = data.index(binary)
+            places = range(end, max(0, end - 8 * 100), -8)
+            yield from (start + at for at in places if is_wanted(struct.unpack_from("<I", binary, at + 4)[0]))
+
+
+@pytest.mark.slow
+def test_a_wrong_instruction_in_the_saved_file_fails_the_replay(crossed, replay):
+    data = (crossed / PICKLE).read_bytes()
+    add = next(instructions(data, lambda upper: upper >> 21 & 0x73F == 0x200))
+    load = next(instructions(data, lambda upper: upper >> 22 & 0x39F == 0x300))
+
+    def changed(place, word):
+        return data[:place] + struct.pack("<Q", word(*struct.unpack_from("<Q", data, place))) + data[place + 8 :]
+
+    with pytest.raises(PrebuiltError, match="away from the un-JITted"):
+        replay(changed(add, lambda word: word | 3 << 53))  # add.f becomes mul.f
+    with pytest.raises(PrebuiltError, match=r"kernel \w+ failed: instruction \d+, `.*ldg.*`, reaches 0x\w+, outside"):
+        replay(changed(load, lambda word: word & ~(0xFF << 14) | 160 << 14))  # its address is in r40.x
+    with pytest.raises(PrebuiltError, match=r"kernel \w+ failed: .* is not one that Mesa could have written"):
+        replay(changed(add, lambda word: 2**64 - 1))
+
+
+@pytest.mark.slow
+def test_a_mac_gives_the_same_bytes(crossed):
+    """Its tinygrad would pad the rows of an image, and on an Intel CPU would not batch."""
+    before = (crossed / PICKLE).read_bytes()
+    for name, line in {"codegen/late/coalesce.py": "OSX = True", "helpers.py": "JIT.value = 2"}.items():
+        with (crossed / f"tinygrad_repo/tinygrad/{name}").open("a") as module:
+            module.write(f"\n{line}\n")
+    coalesce = crossed / "tinygrad_repo/tinygrad/codegen/late/coalesce.py"
+    coalesce.write_text(coalesce.read_text().replace("(64 if OSX else ALIGN)", "(1 << 30 if OSX else ALIGN)"))
+    assert crossed.compiled() == ["m"]
+    assert (crossed / PICKLE).read_bytes() == before
 
 
 def test_the_load_check_needs_no_mesa_compile_and_fails_on_another_tinygrad(crossed):

@@ -75,7 +75,7 @@ def _try_profile(profile: str, package: str) -> str:
         renderer = child.task("a test kernel", PROBE, Nothing()).renderer
         facts = child.environment.facts
         if child.environment.stand_in:
-            return f"cross-compiles with Mesa {facts.mesa}, checked through CPU twins"
+            return f"cross-compiles with Mesa {facts.mesa}, checked on the emulator"
         return facts.clang if "Clang" in renderer else renderer
 
 

@@ -64,6 +64,7 @@ class Built(NamedTuple):
     kernels_from: Mapping[FileName, Digest] = {}  # the replaced outputs whose binaries a PC used again
     input_types: Mapping[str, str] = {}
     models: Mapping[str, Mapping[str, tuple[int, ...]]] = {}  # each ONNX file that a script's JITs run, and its inputs
+    kernels: Mapping[Label, int] = {}  # how many each JIT launches, by its place
     model_jit: Place | None = None  # a saved JIT that is the one model and nothing more, so that samples fit it
     unchecked_jits: Mapping[Label, Label] = {}  # why each could not be replayed, by its place
     adopted: Adopted | None = None

@@ -1,11 +1,17 @@
-"""From the address that the user gave to the executor that runs jobs there."""
+"""From the place that the user named to the executor that runs jobs there."""
 
 from prebuilt.build.executor import Executor, Local
 
+EMULATOR = "emulator"
 
-def executor_for(url: str | None) -> Executor:
-    if not url:
+
+def executor_for(place: str | None) -> Executor:
+    if not place:
         return Local()
+    if place == EMULATOR:
+        from prebuilt.build.emulated import Emulated
+
+        return Emulated()
     from prebuilt.remote.executor import Remote
 
-    return Remote(url)
+    return Remote(place)

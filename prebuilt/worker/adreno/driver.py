@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.worker.adreno.gpu import Gpu
+from prebuilt.worker.adreno.launch import Block
 
 ADRENO_630 = 0x06030001
 # PM4 opcodes, as in Mesa's adreno_pm4.xml.
 LOAD_STATE, EXEC_CS, RUN_OPENCL, WAIT_REG_MEM, EVENT_WRITE = 0x34, 0x33, 0x31, 0x3C, 0x46
-
-# Register values by address, and the address of the kernel's arguments.
-Launcher = Callable[[dict[int, int], int], None]
+# What LOAD_STATE loads for a compute shader, and the bytes in each unit of it.
+COMPUTE_SHADER, CODE, CONSTANTS = 13, 0, 1
+_UNIT_BYTES = {CODE: 128, CONSTANTS: 16}
 
 
 def _word(address: int) -> ctypes.c_uint32:
@@ -24,9 +24,8 @@ def _word(address: int) -> ctypes.c_uint32:
 
 
 class Driver:
-    def __init__(self, launch: Launcher) -> None:
-        self.launch = launch
-        self.mappings: dict[int, mmap.mmap] = {}
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.memory = gpu, gpu.memory
         self.submitted: deque[Iterator[bool]] = deque()
         self.fault: Exception | None = None
 
@@ -39,8 +38,8 @@ class Driver:
             "DEVICE_GETPROPERTY": self._describe,
             "GPUOBJ_ALLOC": lambda mmapsize, **_: SimpleNamespace(id=0, mmapsize=mmapsize),
             "GPUOBJ_FREE": lambda **_: None,
-            "MAP_USER_MEM": lambda hostptr, **_: SimpleNamespace(gpuaddr=hostptr),
-            "SHAREDMEM_FREE": lambda **_: None,
+            "MAP_USER_MEM": lambda hostptr, len, **_: SimpleNamespace(gpuaddr=self.memory.map(hostptr, len)),
+            "SHAREDMEM_FREE": lambda gpuaddr: self.memory.release(gpuaddr),
             "GPU_COMMAND": self._submit,
             "DEVICE_WAITTIMESTAMP_CTXTID": lambda **_: self._run(),
         }
@@ -52,13 +51,10 @@ class Driver:
         return self
 
     def mmap(self, start: int, size: int, *_: int) -> int:
-        memory = mmap.mmap(-1, size)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self.mappings[address] = memory
-        return address
+        return self.memory.allocate(size)
 
     def munmap(self, address: int, size: int) -> None:
-        del self.mappings[address]
+        self.memory.release(address)
 
     def _describe(self, value: int, **_: int) -> None:
         self.kgsl.struct_kgsl_devinfo.from_address(value).chip_id = ADRENO_630
@@ -78,19 +74,19 @@ class Driver:
             fault, self.fault = self.fault, None
             raise fault
 
-    def _launch(self, opcode: int, registers: dict[int, int], arguments: int) -> None:
+    def _launch(self, registers: dict[int, int], loaded: dict[int, Block], counts: list[int]) -> None:
         """A fault waits for the end of the queue: unless its signals are set, tinygrad hangs at exit."""
+        groups = (counts[0], counts[1], counts[2]) if counts else None
         try:
-            if opcode == RUN_OPENCL:
-                raise PrebuiltError("a pickle made with DEV=QCOM runs on a device only", "run this there")
             if not self.fault:
-                self.launch(registers, arguments)
+                self.gpu.launch(registers, loaded[CODE], loaded[CONSTANTS], groups)
         except Exception as fault:
             self.fault = fault
 
     def _execute(self, words: list[int]) -> Iterator[bool]:
         registers: dict[int, int] = {}
-        arguments = at = 0
+        loaded: dict[int, Block] = {}
+        at = 0
         while at < len(words):
             header = words[at]
             writes_registers = header >> 28 == 4
@@ -104,12 +100,8 @@ class Driver:
                     yield True
             elif opcode == EVENT_WRITE and count == 4:
                 _word(body[1] | body[2] << 32).value = body[3]
-            elif opcode == LOAD_STATE and _loads_constants(body[0]):
-                arguments = body[1] | body[2] << 32
+            elif opcode == LOAD_STATE and body[0] >> 18 & 15 == COMPUTE_SHADER:
+                if (what := body[0] >> 14 & 3) in _UNIT_BYTES:
+                    loaded[what] = Block(body[1] | body[2] << 32, (body[0] >> 22) * _UNIT_BYTES[what])
             elif opcode in (EXEC_CS, RUN_OPENCL):
-                self._launch(opcode, registers, arguments)
-
-
-def _loads_constants(state: int) -> bool:
-    constants, compute_shader = 1, 13
-    return state >> 14 & 3 == constants and state >> 18 & 15 == compute_shader
+                self._launch(registers, loaded, body[1:])

@@ -1,28 +1,98 @@
-"""Hooks that put the stand-in driver under tinygrad as its modules are imported."""
+"""Puts the stand-in driver under tinygrad as its modules are imported."""
+
+from __future__ import annotations
 
 import ctypes
-from typing import Any
+import functools
+import os
+import pickle
+from typing import TYPE_CHECKING, Any
 
-from prebuilt.worker import compat, hooks
-from prebuilt.worker.adreno import twins, work_groups
-from prebuilt.worker.adreno.driver import Driver
+from prebuilt.records.built import RanOn
+from prebuilt.tasks import adreno
+from prebuilt.worker import hooks, progress
+from prebuilt.worker.adreno import placeholders, programs, work_groups
+from prebuilt.worker.adreno.donors import Donors
 from prebuilt.worker.settings import SETTINGS
+
+if TYPE_CHECKING:
+    from prebuilt.worker.adreno.gpu import Gpu
 
 
 def install() -> None:
-    gpu = twins.Gpu()
-
-    def runtime(ops_qcom: Any) -> None:
-        Driver(gpu.launch).replace(ops_qcom)
-        compat.drop_qualcomm_compiler(ops_qcom)
-
-    def engine(realize: Any) -> None:
-        compat.on_program_load(realize, gpu.register)
-        compat.choose_local_sizes(realize, work_groups.chooser(SETTINGS.work_groups))
-
-    hooks.after_import("tinygrad.runtime.ops_qcom", runtime)
-    hooks.after_import("tinygrad.engine.realize", engine)
+    hooks.after_import("tinygrad.runtime.ops_qcom", _replace_driver)
+    hooks.after_import("tinygrad.engine.realize", _follow_programs)
+    hooks.after_import("tinygrad.renderer.cstyle", _replace_qualcomm_compiler)
     hooks.after_import("tinygrad.runtime.support.compiler_mesa", _make_binaries_repeatable)
+    hooks.after_import("tinygrad.helpers", _batch_as_on_linux)
+    for module in ("tinygrad.dtype", "tinygrad.codegen.late.coalesce"):
+        hooks.after_import(module, _lay_out_images_as_on_linux)
+
+
+@functools.cache
+def gpu() -> Gpu:
+    """Imported late: the processes that only lower kernels never need it."""
+    from prebuilt.children import toolchain
+    from prebuilt.worker.adreno.gpu import Gpu
+
+    return Gpu(toolchain.mesa_library(), _tell)
+
+
+def ran_on() -> tuple[RanOn, tuple[str, ...]]:
+    """Where this process has run its kernels, and the names of those that ran as twins."""
+    return adreno.summary(gpu().runs) if SETTINGS.stand_in else (RanOn.TARGET, ())
+
+
+def _tell(run: adreno.KernelRun) -> None:
+    """The console hears of each twin once in a job."""
+    if run.how is adreno.How.TWIN and run not in adreno.noted(SETTINGS.scratch):
+        progress.notice(f"{run.kernel} runs as a CPU twin: {run.why}")
+    adreno.note(SETTINGS.scratch, run)
+
+
+def _replace_driver(ops_qcom: Any) -> None:
+    from prebuilt.worker.adreno.driver import Driver
+
+    Driver(gpu()).replace(ops_qcom)
+    if hasattr(ops_qcom, "QCOMCompiler"):  # before 0.13
+        ops_qcom.QCOMCompiler = _placeholder_compiler
+
+
+def _follow_programs(realize: Any) -> None:
+    kernels = []
+    if os.path.exists(path := os.path.join(SETTINGS.scratch, adreno.DONORS)):
+        with open(path, "rb") as file:
+            kernels = pickle.load(file)
+    choose = work_groups.chooser(SETTINGS.work_groups)
+    programs.install(realize, lambda kernel, program: gpu().register(kernel, program), choose, Donors(kernels))
+
+
+def _placeholder_compiler(*_: Any) -> Any:
+    """In place of Qualcomm's, which exists on the device alone."""
+    from tinygrad.device import Compiler
+
+    compiler = Compiler()
+    compiler.compile = placeholders.for_source
+    return compiler
+
+
+def _replace_qualcomm_compiler(cstyle: Any) -> None:
+    def initialise(self: Any, target: Any) -> None:
+        self.target, self.compiler = target, _placeholder_compiler()
+
+    if hasattr(cstyle, "QCOMCLRenderer"):
+        cstyle.QCOMCLRenderer.__init__ = initialise
+
+
+def _batch_as_on_linux(helpers: Any) -> None:
+    """On an Intel Mac a JIT does not batch its kernels, unless told to."""
+    if "JIT" not in os.environ:
+        helpers.JIT.value = 1
+
+
+def _lay_out_images_as_on_linux(module: Any) -> None:
+    """Where the host is a Mac, tinygrad pads an image's rows for the Mac's own GPU."""
+    module.OSX = False
 
 
 def _make_binaries_repeatable(compiler_mesa: Any) -> None:
@@ -41,7 +111,7 @@ def _make_binaries_repeatable(compiler_mesa: Any) -> None:
 
 
 def _clear_pointers(struct: Any) -> None:
-    for name, kind in compat.struct_fields(struct):
+    for name, kind, *_ in getattr(struct, "_real_fields_", None) or struct._fields_:
         if issubclass(kind, ctypes._Pointer | ctypes.c_void_p | ctypes.c_char_p):
             setattr(struct, name, kind())
         elif issubclass(kind, ctypes.Structure):

@@ -1,167 +1,134 @@
-"""CPU twins: each kernel's lowered instructions, compiled for this CPU and run in place of its Adreno code.
+"""CPU twins: a kernel's source, compiled for this CPU and run in place of its Adreno code.
 
 A twin is made from what the pickle itself holds, and takes its buffers, textures and launch size from the
-command stream. So it checks the saved weights, order and bindings. It says nothing about Mesa's output.
+command stream. So it checks the saved weights, order and bindings. It says nothing about the machine code.
 """
 
 import ctypes
 import functools
 import re
-import struct
+from pathlib import Path
 from typing import Any
 
-from prebuilt.errors import PrebuiltError
 from prebuilt.worker import compat
+from prebuilt.worker.adreno import native, opencl
+from prebuilt.worker.adreno.launch import Image, Launch
+from prebuilt.worker.adreno.opencl import Passed
 
-_DESCRIPTOR_BYTES = 64
-_MATH = ("exp2f", "log2f", "sinf")
-_SCALARS = {
-    "bool": "_Bool",
-    "half": "__fp16",
-    "uchar": "unsigned char",
-    "ushort": "unsigned short",
-    "uint": "unsigned int",
-    "ulong": "unsigned long",
-}
-_TYPES = ("float", "half", "char", "uchar", "short", "ushort", "int", "uint", "long", "ulong")
-# What the kernels use of OpenCL. Macros, because tinygrad's loader calls the first function that it finds.
-_PRELUDE = r"""
-#define __global
-#define INFINITY __builtin_inff()
-#define NAN __builtin_nanf("")
-#define exp2(x) math[0](x)
-#define log2(x) math[1](x)
-#define sin(x) math[2](x)
-#define sqrt(x) __builtin_sqrtf(x)
-#define trunc(x) __builtin_truncf(x)
-#define __local
-#define get_global_id(axis) (group##axis * (int)launch[3 + axis] + item##axis)
-#define get_group_id(axis) group##axis
-#define get_local_id(axis) item##axis
-#define barrier(fence) if (++passed > phase) continue
-#define AT(x, y) ((int2){x, y})
-typedef struct { char *data; long width, height, pitch, is_half; } image;
-#define INSIDE(i, p) ((unsigned long)p.x < i.width && (unsigned long)p.y < i.height)
-#define TEXEL(type, i, p) ((type *)(i.data + p.y * i.pitch))[p.x]
-#define read_imagef(i, sampler, ...) ({ int2 p = __VA_ARGS__; !INSIDE(i, p) ? (float4){0, 0, 0, 0} : \
-  i.is_half ? __builtin_convertvector(TEXEL(half4, i, p), float4) : TEXEL(float4, i, p); })
-#define write_imagef(i, ...) ({ struct { int2 p; float4 v; } w = {__VA_ARGS__}; if (INSIDE(i, w.p)) { \
-  if (i.is_half) TEXEL(half4, i, w.p) = __builtin_convertvector(w.v, half4); \
-  else TEXEL(float4, i, w.p) = w.v; } })
-"""
+_MATH = ("exp2", "log2", "sin")
+_IMAGES = (Passed.TEXTURE, Passed.IMAGE)
 
 
-class Gpu:
-    def __init__(self) -> None:
-        self.loaded: dict[int, tuple[compat.Kernel, Any]] = {}
-        self.twins: dict[bytes, Any] = {}
+class NoTwin(Exception):
+    pass
 
-    def register(self, kernel: compat.Kernel, program: Any) -> None:
-        self.loaded[int(program.lib_gpu.va_addr)] = kernel, program
 
-    def launch(self, registers: dict[int, int], arguments: int) -> None:
-        from tinygrad.runtime.autogen import mesa
+class Twin:
+    def __init__(self, kernel: compat.Kernel, program: Any) -> None:
+        """`program` is tinygrad's QCOMProgram, which knows where the arguments are put."""
+        source = _source_of(kernel)
+        text = _as_c(source, _argument_offsets(source, program))
+        self.function = native.Function(native.cached(text.encode(), lambda: native.compile_c(text)))
+        self.image_count = sum(parameter.passed in _IMAGES for parameter in source.parameters)
+        # Mesa numbers the textures in the order of their first use, and drops those with none.
+        self.texture_order = getattr(program, "tex_to_image", range(self.image_count))
 
-        base = mesa.REG_A6XX_SP_CS_CNTL_0 + 4
-        kernel, program = self.loaded[registers[base] | registers[base + 1] << 32]
-        ranges = [registers[mesa.REG_A6XX_SP_CS_NDRANGE_0 + index] for index in range(6)]
-        local = [(ranges[0] >> shift & 0x3FF) + 1 for shift in (2, 12, 22)]
-        groups = [total // size for total, size in zip(ranges[1::2], local, strict=True)]
-        if local[0] * local[1] * local[2] > program.max_threads:
-            raise PrebuiltError(f"{kernel.name}: work group {local} is over its limit, {program.max_threads}")
-        if kernel.binary not in self.twins:
-            self.twins[kernel.binary] = compat.cpu_function("twin", _source(kernel))
-        images = _images(program, arguments, sum(map(compat.is_image, compat.parameters(kernel))))
-        self.twins[kernel.binary].fxn(
-            ctypes.c_void_p(arguments + program.buf_off),
-            (ctypes.c_long * len(images))(*images),
-            (ctypes.c_long * 6)(*groups, *local),
-            _math(),
+    def run(self, launch: Launch) -> None:
+        bound = dict(enumerate(launch.images))
+        bound |= {len(launch.images) + self.texture_order[slot]: image for slot, image in enumerate(launch.textures)}
+        images = [bound.get(index, Image()) for index in range(self.image_count)]
+        fields = [n for image in images for n in (image.address, image.width, image.height, image.pitch, image.is_half)]
+        self.function(
+            ctypes.c_void_p(launch.constants_address),
+            (ctypes.c_long * len(fields))(*fields),
+            (ctypes.c_int * 3)(*launch.total),
+            (ctypes.c_int * 3)(*launch.group_size),
+            (ctypes.c_void_p * len(_MATH))(*map(native.math_function, _MATH)),
         )
 
 
-def _images(program: Any, arguments: int, count: int) -> list[int]:
-    """The fields of `image` for each image parameter, read back from the texture descriptors."""
-    from tinygrad.runtime.autogen import mesa
-
-    offsets = {index: program.ibo_off + index * _DESCRIPTOR_BYTES for index in range(program.ibo_cnt)}
-    order = getattr(program, "tex_to_image", range(program.tex_cnt))
-    for slot in range(program.tex_cnt):
-        offsets[program.ibo_cnt + order[slot]] = program.tex_off + slot * _DESCRIPTOR_BYTES
-    fields = []
-    for index in range(count):
-        raw = ctypes.string_at(arguments + offsets[index], 24) if index in offsets else bytes(24)
-        form, size, layout, _, address = struct.unpack("<4IQ", raw)
-        is_half = form >> 22 & 0xFF == mesa.FMT6_16_16_16_16_FLOAT
-        fields += [address, size & 0x7FFF, size >> 15 & 0x7FFF, layout >> 7 & 0x3FFFFF, is_half]
-    return fields
+def _argument_offsets(source: opencl.Source, program: Any) -> list[int]:
+    """Among the constants, for each parameter that is not an image."""
+    if hasattr(program, "buf_offs"):
+        return list(program.buf_offs)
+    if hasattr(program, "buf_info"):  # before 0.12
+        return [argument.offset for argument in program.buf_info if not argument.type]
+    offsets, end = [], program.buf_off  # Mesa's: one after another, each aligned to its size
+    for parameter in source.parameters:
+        if parameter.passed not in _IMAGES:
+            size = 8 if parameter.passed == Passed.POINTER or "long" in parameter.type else 4
+            offsets.append(end + -end % size)
+            end = offsets[-1] + size
+    return offsets
 
 
-@functools.cache
-def _math() -> Any:
-    library = ctypes.CDLL(None)
-    return (ctypes.c_void_p * len(_MATH))(*(ctypes.cast(library[name], ctypes.c_void_p) for name in _MATH))
-
-
-def _source(kernel: compat.Kernel) -> str:
+def _as_c(source: opencl.Source, offsets: list[int]) -> str:
     """A group's threads run in phases: in phase N each starts afresh, and stops at its barrier number N + 1.
 
     That repeats some work, which is harmless unless a barrier is inside a loop.
     """
-    _, lines, parameters = _renderer()._render(compat.with_pointer_types(kernel.uops))
-    barriers = [line for line in lines if line.lstrip().startswith("barrier(")]
-    if any(line.startswith("   ") for line in barriers) or any(uop.op.name == "DEFINE_VAR" for uop in kernel.uops):
-        raise PrebuiltError(
-            f"{kernel.name} has a barrier inside a loop, or a variable size, which a cross build cannot replay",
-            "build it on a device",
-        )
-    shared = [line for line in lines if line.lstrip().startswith(_renderer().smem_align)]
-    uops = compat.parameters(kernel)
-    bindings, counts = [], {"images": 0, "buffers": 0}
-    for uop, (name, _) in zip(uops, parameters, strict=True):
-        table = "images" if compat.is_image(uop) else "buffers"
-        element = getattr(uop.dtype, "base", uop.dtype).name
-        kind = "const image" if table == "images" else f"{element} *"
-        bindings.append(f"{kind} {name} = {table}[{counts[table]}];")
-        counts[table] += 1
-    body = "\n".join(line for line in lines if line not in shared).replace("(int2)(", "AT(")
+    barriers = [line for line in source.lines if line.lstrip().startswith("barrier(")]
+    if any(line.startswith("   ") for line in barriers):
+        raise NoTwin("a CPU twin cannot run a barrier inside a loop")
+    shared = [line for line in source.lines if re.match(r"\s*__attribute__.* __local ", line)]
+    body = "\n".join(line for line in source.lines if line not in shared and "sampler_t" not in line)
+    body = re.sub(r"\((\w+?(?:2|3|4|8|16))\)\(", r"VECTOR(\1, ", body)
     body = re.sub(r"\bas_(\w+)\(", r"__builtin_bit_cast(\1, ", body)
-    loops = [
-        *(f"for (int group{axis} = 0; group{axis} < launch[{axis}]; group{axis}++)" for axis in (2, 1, 0)),
-        f"for (int phase = 0; phase <= {len(barriers)}; phase++)",
-        *(f"for (int item{axis} = 0; item{axis} < launch[{3 + axis}]; item{axis}++)" for axis in (2, 1, 0)),
-    ]
+    images = [parameter for parameter in source.parameters if parameter.passed in _IMAGES]
+    others = [parameter for parameter in source.parameters if parameter.passed not in _IMAGES]
     return "\n".join(
         [
-            *(f"typedef {definition} {name};" for name, definition in _SCALARS.items()),
-            *(
-                f"typedef {name} {name}{lanes} __attribute__((aligned(1), ext_vector_type({lanes})));"
-                for name in _TYPES
-                for lanes in (2, 3, 4, 8, 16)
-            ),
-            _PRELUDE,
-            "void twin(void **buffers, const image *images, const long *launch, float (**math)(float)) {",
-            *bindings,
+            Path(__file__).with_name("twin.h").read_text(encoding="utf-8"),
+            "void twin(char *constants, image *images, int *total, int *size, double (**math)(double)) {",
+            *(f"const image {image.name} = images[{index}];" for index, image in enumerate(images)),
+            *(f"{p.type} {p.name} = *({p.type} *)(constants + {at});" for p, at in zip(others, offsets, strict=True)),
             *shared,
-            *loops,
-            "{ int passed = 0;",
+            f"EACH_GROUP for (int phase = 0; phase <= {len(barriers)}; phase++) EACH_ITEM {{",
+            "int passed = 0;",
             body,
             "}}",
         ]
     )
 
 
+def _source_of(kernel: compat.Kernel) -> opencl.Source:
+    """A device's kernel holds its source. Mesa's holds the lowered instructions, from which tinygrad writes one."""
+    if opencl.is_opencl(kernel.source):
+        return opencl.parse(kernel.source)
+    return opencl.parse(_renderer().render(_with_pointer_types(kernel.uops)))
+
+
 @functools.cache
 def _renderer() -> Any:
-    """tinygrad's OpenCL renderer, with C's vector literals and the operations that IR3 adds."""
+    """tinygrad's OpenCL renderer, with the operations that IR3 adds."""
     from tinygrad.renderer.cstyle import OpenCLRenderer
     from tinygrad.uop.ops import Ops
 
     renderer = OpenCLRenderer.__new__(OpenCLRenderer)
-    renderer.float4_style = ("{", "}")
     renderer.code_for_op = {
         **OpenCLRenderer.code_for_op,
         Ops.FDIV: lambda a, b, _: f"({a}/{b})",
-        Ops.MAX: lambda a, b, _: f"({{ __auto_type l = {a}+0; __auto_type r = {b}+0; l > r ? l : r; }})",
+        Ops.MAX: lambda a, b, _: f"max({a},{b})",
     }
     return renderer
+
+
+def _with_pointer_types(uops: list[Any]) -> list[Any]:
+    """Before 0.14, C needs the pointer types and casts that lowering for IR3 leaves out."""
+    from tinygrad import dtype
+
+    if not hasattr(dtype, "PtrDType"):
+        return uops
+    typed: dict[Any, Any] = {}
+    lines = []
+    for uop in uops:
+        line = uop.replace(src=tuple(typed.get(source, source) for source in uop.src))
+        if line.op.name == "INDEX":
+            line = line.replace(dtype=line.src[0].dtype)
+        elif line.op.name in ("LOAD", "STORE") and line.src[0].op.name == "INDEX":
+            index, value = line.src[0], line if line.op.name == "LOAD" else line.src[1]
+            if value.dtype.count > 1 and not compat.is_image(index):
+                lines.append(index.cast(value.dtype.ptr(index.dtype.size, index.dtype.addrspace)))
+                line = line.replace(src=(lines[-1], *line.src[1:]))
+        lines.append(typed.setdefault(uop, line))
+    return list(dict.fromkeys(lines))

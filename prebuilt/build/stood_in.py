@@ -1,0 +1,24 @@
+"""What is known after a job in which a PC stood in for the Adreno GPU."""
+
+from prebuilt.children.job import Job
+from prebuilt.errors import PrebuiltError
+from prebuilt.records.built import Built
+from prebuilt.storage import files
+from prebuilt.tasks import adreno
+from prebuilt.worker.adreno import placeholders
+
+ON_A_DEVICE = "build it on a device: scons --prebuilt-on=ssh://comma@DEVICE"
+
+
+def checked(built: Built, job: Job) -> Built:
+    """Says where the kernels ran. Refuses outputs with a kernel that has no machine code."""
+    if not job.environment.stand_in:
+        return built
+    for name in job.declaration.outputs:
+        with files.open_joined(job.stage.out / name) as file:
+            if new := sorted(placeholders.names_in(file)):
+                raise PrebuiltError(
+                    f"{name} has new kernels, which only Qualcomm's compiler can make: {', '.join(new)}", ON_A_DEVICE
+                )
+    ran_on, twins = adreno.summary(adreno.noted(job.stage.path))
+    return built._replace(ran_on=ran_on, twins=twins)
