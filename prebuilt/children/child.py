@@ -8,7 +8,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from prebuilt.children import process
@@ -90,21 +90,27 @@ class Child:
         self.console.tick()
 
     @contextlib.contextmanager
+    def beside(self, work: Callable[["Child"], Result]) -> Iterator[Future[Result]]:
+        """Do `work` meanwhile, with children of its own. They are stopped when the block ends."""
+        other = copy.copy(self)
+        other._tail = collections.deque(maxlen=_TAIL_LINES)
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                yield pool.submit(work, other)
+            finally:
+                other._cancelled = True
+
+    @contextlib.contextmanager
     def started(self, what: str, task: Task[Request, Result], request: Request) -> Iterator[Callable[[], Result]]:
         """Start a task now, to hide its start-up. It waits for the file `go`; the call yielded lets it finish."""
-        other, go = copy.copy(self), self.scratch / f"{task.function}.go"
-        other._tail = collections.deque(maxlen=_TAIL_LINES)
+        go = self.scratch / f"{task.function}.go"
 
         def finish() -> Result:
             go.touch()
             return running.result()
 
-        with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(other.task, what, task, request, None, go)
-            try:
-                yield finish
-            finally:
-                other._cancelled = True
+        with self.beside(lambda other: other.task(what, task, request, go=go)) as running:
+            yield finish
 
     def _show(self, line: str) -> None:
         if line.startswith(PHASE):
@@ -121,6 +127,8 @@ class Child:
         number = -status if status < 0 else status - 128  # a shell reports a signal as 128 + its number
         if number == signal.SIGKILL:
             return "it was killed, most likely for want of memory; free some, or build with -j1"
+        if number == signal.SIGFPE:
+            return "it divided an integer by zero; if an input decides the divisor, export the model with floats there"
         if number in signal.valid_signals():
             return f"it died of signal {number} ({signal.strsignal(number)})"
         last = self._tail[-1].removeprefix("prebuilt: ") if self._tail else "it printed nothing"

@@ -24,6 +24,12 @@ DEFAULTS = {
     Precision.FLOAT16: Limits(error=0.01, cosine=0.999),
     Precision.INT8: Limits(error=0.25, cosine=0.99),
 }
+# No rounding explains figures beyond these.
+GROSS = {
+    Precision.FLOAT32: Limits(error=0.05, cosine=0.9),
+    Precision.FLOAT16: Limits(error=0.25, cosine=0.9),
+    Precision.INT8: Limits(error=0.5, cosine=0.9),
+}
 
 
 class Comparison(NamedTuple):
@@ -41,6 +47,7 @@ class Row(NamedTuple):
     cosine: float | None
     limits: Limits
     fault: str
+    is_near: bool = False  # it fails by so little that a wider limit may be the cure
 
 
 class Disagreement(PrebuiltError):
@@ -48,10 +55,12 @@ class Disagreement(PrebuiltError):
         if fault := _unusable(compared):
             super().__init__(fault, "change samples= or thresholds=")
             return
-        super().__init__(
-            f"it does not agree with the reference on {compared.samples} samples\n{table(rows(compared))}\n"
-            "find the cause, or if these errors are acceptable set thresholds= for those slices"
-        )
+        found = rows(compared)
+        if all(row.is_near for row in found if row.fault):
+            cure = "find the cause, or if these errors are acceptable set thresholds= for those slices"
+        else:
+            cure = "find the cause: try other flags or another tinygrad, and check the samples and the model's export"
+        super().__init__(f"it does not agree with the reference on {compared.samples} samples\n{table(found)}\n{cure}")
 
 
 def check_thresholds(given: object) -> Thresholds:
@@ -83,14 +92,13 @@ def _matches(name: str, pattern: str) -> bool:
 
 def rows(compared: Comparison) -> list[Row]:
     """Worst first."""
-    found = [
-        _row(name, figures, compared.samples, limits_for(name, compared.thresholds, compared.precision))
-        for name, figures in compared.slices.items()
-    ]
+    found = [_row(name, compared) for name in compared.slices]
     return sorted(found, key=lambda row: (not row.fault, -row.error / (row.limits.error or 1e-30), row.name))
 
 
-def _row(name: str, figures: SliceFigures, count: int, limits: Limits) -> Row:
+def _row(name: str, compared: Comparison) -> Row:
+    figures, count = compared.slices[name], compared.samples
+    limits, gross = limits_for(name, compared.thresholds, compared.precision), GROSS[compared.precision]
     if not count or any(len(column) != count for column in figures):
         return Row(name, math.inf, None, limits, f"it lacks figures for some of the {count} samples")
     if None in figures.error:
@@ -104,7 +112,11 @@ def _row(name: str, figures: SliceFigures, count: int, limits: Limits) -> Row:
         passing["error"] = float(f"{error * 1.05:.2g}")
     if cosine is not None and cosine < limits.cosine:
         passing["cosine"] = math.floor(cosine * 1e4) / 1e4
-    return Row(name, error, cosine, limits, f"would pass with {passing}" if passing else "")
+    if not passing:
+        return Row(name, error, cosine, limits, "")
+    if error > gross.error or (cosine is not None and cosine < gross.cosine):
+        return Row(name, error, cosine, limits, "wrong, by more than rounding explains")
+    return Row(name, error, cosine, limits, f"would pass with {passing}", is_near=True)
 
 
 def _unusable(compared: Comparison) -> str:
@@ -133,7 +145,7 @@ def require(compared: Comparison) -> None:
 def table(found: list[Row]) -> str:
     width = max(len("slice"), *(len(printable(row.name)) for row in found))
     lines = [f"{'slice':<{width}}  {'error':>9}  {'limit':>6}  {'cosine':>9}  {'limit':>6}"]
-    for name, error, cosine, limits, fault in found:
+    for name, error, cosine, limits, fault, _ in found:
         shown = "-" if cosine is None else f"{cosine:.6f}"
         figures = f"{error:>9.3g}  {limits.error:>6g}  {shown:>9}  {limits.cosine:>6g}"
         lines.append(f"{printable(name):<{width}}  {figures}  {fault or 'ok'}")

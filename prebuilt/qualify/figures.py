@@ -36,6 +36,8 @@ class Figures:
                     f"its output {output} has the shape {values.shape}, and the reference has {expected}"
                 )
             ours, theirs = (array.astype(np.float64).ravel() for array in (values, reference[output]))
+            meant = np.isinf(theirs) & (ours == theirs)  # an infinity that both have is no error
+            ours[meant] = theirs[meant] = 0
             cuts = dict(self.slices) if index == 0 else {}
             if not (output in cuts and theirs[cuts[output]].size == theirs.size):
                 cuts[f"{output} (whole)" if output in self.slices else output] = slice(None)

@@ -44,7 +44,11 @@ class SampleSet:
         if digests.of_bytes([path]) != array.sha256:
             raise PrebuiltError(f"{path} is not the file that the manifest pins", "restore it, or make the set again")
         for index in self.checked_rows:
-            check_values(rows.read(self.folder, {name: array}, index), {name: array.range}, f"{path}, sample {index}")
+            row, place = rows.read(self.folder, {name: array}, index), f"{path}, sample {index}"
+            if array in self.manifest.inputs.values():
+                check_values(row, {name: array.range}, place)
+            else:
+                check_reference(row, place)
 
     def __iter__(self) -> Iterator[Arrays]:
         return (rows.read(self.folder, self.manifest.inputs, index) for index in range(self.count))
@@ -69,6 +73,13 @@ def check_values(row: Arrays, ranges: sources.Ranges, place: str) -> None:
                 f"{place}: {name} spans {values.min()} to {values.max()}, expected {limits[0]} to {limits[1]}",
                 "mend it or leave it out",
             )
+
+
+def check_reference(row: Arrays, place: str) -> None:
+    """A model may mean to give an infinity, as for a masked score."""
+    for name, values in row.items():
+        if values.dtype.kind not in "biuf" or np.isnan(values).any():
+            raise PrebuiltError(f"{place}: {name} holds NaN or no number", "mend the sample or leave it out")
 
 
 @contextlib.contextmanager

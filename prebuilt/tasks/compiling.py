@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from prebuilt.scan import onnx
 from prebuilt.tasks import Nothing, Task
 
 
@@ -14,12 +15,30 @@ class Extract(NamedTuple):
 
 
 class Model(NamedTuple):
-    source: Path
+    original: Path  # the ONNX file, as onnxruntime and the built-in extractor read it
+    source: Path  # as tinygrad reads it: the same file, or a mended copy
     pickle: Path
     metadata: Path
-    input_shapes: Mapping[str, list[int]] = {}
-    all_outputs: bool = False
-    expected: Path | None = None  # where the built-in compiler saves the un-JITted model's answers
+    references: Path  # onnxruntime's answers to the probes, if it gave any
+    unjitted: Path  # the un-JITted model's answer to the last probe, if it was run ahead of the replay check
+    interface: dict[str, onnx.Value]
+    outputs: list[str]  # that the pickle returns
+    all_outputs: bool  # in a dict, by name
+    input_shapes: Mapping[str, list[int]]
+    guessed: list[str]  # the inputs whose free dimensions were taken as 1
+    divisors: list[str]  # the integer inputs that it divides by
+    is_half: bool
+    is_builtin: bool  # whether our compiler makes the pickle
+    samples: str | None
+
+
+class Replay(NamedTuple):
+    model: Model
+    compiled: Path  # appears once the pickle is written
+
+
+class Replayed(NamedTuple):
+    agrees_with_onnxruntime: bool
 
 
 class Compile(NamedTuple):
@@ -38,5 +57,8 @@ class Probed(NamedTuple):
 
 EXTRACT = Task("metadata.extract", Extract, Nothing)
 COMPILE = Task("compiler.compile_model", Compile, Compiled)
-REPLAY = Task("replay.replay", Model, Nothing)
+ANSWER_PROBES = Task("reference.answer_probes", Model, Nothing)
+RUN_UNJITTED = Task("compiler.run_unjitted", Model, Nothing)
+DIAGNOSE = Task("compiler.diagnose", Model, Nothing)
+REPLAY = Task("replay.replay", Replay, Replayed)
 PROBE = Task("probe.probe", Nothing, Probed)

@@ -27,7 +27,7 @@ def _is_slice(value: object) -> bool:
 def output_slices(model: onnx.Model) -> dict[str, slice]:
     if "output_slices" not in model.properties:
         name, first = next(iter(model.outputs.items()))
-        return {name: slice(0, math.prod(first.shape) or None)}
+        return {name: slice(0, None if first.shape is None else math.prod(first.shape) or None)}
     try:
         slices = _SlicesOnly(io.BytesIO(base64.b64decode(model.properties["output_slices"]))).load()
         if not isinstance(slices, dict) or not all(type(k) is str and _is_slice(v) for k, v in slices.items()):
@@ -46,7 +46,7 @@ def extract(request: Extract) -> None:
     metadata = {
         "model_checkpoint": model.properties.get("model_checkpoint"),
         "output_slices": output_slices(model),
-        "input_shapes": {name: tuple(input_shapes.get(name, v.shape)) for name, v in model.inputs.items()},
+        "input_shapes": {name: tuple(input_shapes.get(name) or v.shape or ()) for name, v in model.inputs.items()},
         "output_shapes": {name: value.shape for name, value in model.outputs.items()},
     }
     with open(output, "wb") as file:

@@ -8,10 +8,11 @@ from tinygrad import Device, Tensor
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify.rows import Arrays
-from prebuilt.worker import compat
+from prebuilt.scan import onnx_graph
+from prebuilt.tasks.compiling import Model
+from prebuilt.worker import onnx_checks
 
-# How many of their first arguments these take values from. Of the rest they take only the shape or type.
-_VALUE_ARGUMENTS = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
+CONSTANT = "its output is the same whatever the inputs"
 
 
 def as_tensors(arrays: Arrays, devices: dict[str, str] | None = None) -> dict[str, Any]:
@@ -30,36 +31,31 @@ def as_arrays(result: Any, first_output: str) -> Arrays:
     return {name: np.array(tensor.numpy()) for name, tensor in tensors.items()}
 
 
-def function_of(path: str, all_outputs: bool) -> Any:
+def function_of(model: Model) -> Any:
     warnings.filterwarnings("ignore", message="input .* has mismatch on dtype")
-    runner = compat.onnx_runner(path)
-    if unsupported := sorted({node.op for node in runner.graph_nodes} - set(runner.onnx_ops)):
-        raise PrebuiltError(
-            f"this tinygrad does not support the operator {', '.join(unsupported)}",
-            "export the model without it, or update tinygrad",
-        )
-    _refuse_frozen_inputs(runner)
+    graph = onnx_checks.check_file(model.source)
+    if onnx_graph.flow(graph, graph.inputs).outputs.isdisjoint(model.outputs):
+        raise PrebuiltError(CONSTANT, "check the model's export")
+    runner = onnx_checks.frontend().OnnxRunner(model.source)
+    cure = onnx_checks.WITHOUT_NODE
+    if model.guessed:
+        names = ", ".join(model.guessed)
+        cure = f"the free dimensions of {names} were taken as 1, so set input_shapes; failing that, {cure}"
 
     def run(**inputs: Any) -> Any:
-        outputs = runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
-        # clone: the runtime reads a result's whole buffer, so it may not be a view into a larger one
-        results = {name: output.cast("float32").clone() for name, output in outputs.items()}
-        return results if all_outputs else next(iter(results.values()))
+        with onnx_checks.explained(graph, cure):
+            outputs = runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
+        onnx_checks.check_branches(graph, runner)
+        results = {name: _result(name, outputs[name]) for name in model.outputs}
+        return results if model.all_outputs else results[model.outputs[0]]
 
     return run
 
 
-def _refuse_frozen_inputs(runner: Any) -> None:
-    """An axis, offset or shape keeps the value it had at capture. The replay check, which reuses that, would pass."""
-    fixed, origins = compat.fixed_arguments(runner), {name: name for name in runner.graph_inputs}
-    for node in runner.graph_nodes:
-        for position, name in enumerate(node.inputs[: _VALUE_ARGUMENTS.get(node.op)]):
-            if name not in origins:
-                continue
-            if position in fixed.get(node.op, ()):
-                raise PrebuiltError(
-                    f"its input {origins[name]} decides argument {position + 1} of a {node.op}, which tinygrad fixes "
-                    "when it compiles",
-                    "export the model with a constant there",
-                )
-            origins |= dict.fromkeys(node.outputs, origins[name])
+def _result(name: str, output: Any) -> Any:
+    if not isinstance(output, Tensor) or not output.numel():
+        raise PrebuiltError(
+            f"tinygrad gives no tensor with values for its output {name}", "export the model without it"
+        )
+    # clone: the runtime reads a result's whole buffer, so it may not be a view into a larger one
+    return output.cast("float32").clone()

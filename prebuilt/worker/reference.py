@@ -1,40 +1,90 @@
 """The right answers for a sample set, from onnxruntime."""
 
+import importlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from prebuilt.errors import PrebuiltError, missing_extra
-from prebuilt.qualify import rows, samples
+from prebuilt.qualify import probes, rows, samples
 from prebuilt.qualify.figures import Figures
 from prebuilt.scan import onnx
+from prebuilt.storage.files import StrPath
+from prebuilt.tasks.compiling import Model
 from prebuilt.tasks.measuring import SliceFigures
 from prebuilt.tasks.samples import Compare, Compute, Prepare, Prepared, Stacks
 from prebuilt.worker import loading, progress
 from prebuilt.worker.metadata import output_slices
 
 
-def session_for(source: Path) -> Any:
+class Session:
+    def __init__(self, path: StrPath) -> None:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise missing_extra("a set without this model's reference outputs", "onnxruntime", "qualify") from None
+        self.model = onnx.read(path)
+        options = onnxruntime.SessionOptions()
+        # Its optimised INT8 kernels are further from the truth than quantisation is.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.disable_prepacking", "1")  # a second copy of the weights
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # a compile needs those cores
+        try:
+            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its errors have no common class
+            raise PrebuiltError(
+                f"onnxruntime cannot load the model ({_cause(error, str(path))})",
+                "export it again, or update onnxruntime",
+            ) from None
+
+    def run(self, feed: rows.Arrays, names: list[str] | None = None, what: str = "these inputs") -> rows.Arrays:
+        """Each output, or the named ones, in the model's own type."""
+        names = names or list(self.model.outputs)
+        inputs = {name: feed[name].astype(value.dtype) for name, value in self.model.inputs.items()}
+        try:
+            return dict(zip(names, map(np.asarray, self.session.run(names, inputs)), strict=True))
+        except Exception as error:
+            raise PrebuiltError(
+                f"onnxruntime cannot run the model on {what} ({_cause(error)})",
+                "check input_shapes, and give samples whose values that node accepts",
+            ) from None
+
+
+def _cause(error: Exception, path: str = "") -> str:
+    """Its words name the node. They also hold its own source lines, and the path of our copy."""
+    text = re.sub(r"\S+\.(cc|h):\d+ ([^()]*::\w+\([^()]*\))?", "", str(error).replace(path, os.path.basename(path)))
+    return " ".join(text.split())[:500]
+
+
+def try_outputs(path: StrPath, feeds: list[rows.Arrays], names: list[str]) -> list[rows.Arrays] | None:
+    """For the default comparison, which a model must not need: None where onnxruntime is absent or fails."""
     try:
-        import onnxruntime
+        importlib.import_module("onnxruntime")
     except ImportError:
-        raise missing_extra("a set without this model's reference outputs", "onnxruntime", "qualify") from None
-    options = onnxruntime.SessionOptions()
-    # Its optimised INT8 kernels are further from the truth than quantisation is.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return None
+    try:
+        session = Session(path)
+        return [session.run(feed, names, "synthetic inputs") for feed in feeds]
+    except PrebuiltError as error:
+        progress.notice(f"not compared with a reference: {error}")
+        return None
+
+
+def answer_probes(request: Model) -> None:
+    if answers := try_outputs(request.original, probes.standard(request), request.outputs):
+        probes.save(request.references, answers)
 
 
 def outputs_of(source: Path, sample_set: samples.SampleSet) -> Iterator[rows.Arrays]:
-    session, graph = session_for(source), onnx.read(source)
+    session = Session(source)
     for index, row in enumerate(sample_set):
         progress.detail(f"{index + 1} of {sample_set.count}")
-        results = session.run(
-            list(graph.outputs), {name: row[name].astype(v.dtype) for name, v in graph.inputs.items()}
-        )
-        outputs = dict(zip(graph.outputs, results, strict=True))
-        samples.check_values(outputs, {}, f"the reference for sample {index}")
+        outputs = session.run(row, what=f"sample {index}")
+        samples.check_reference(outputs, f"the reference for sample {index}")
         yield outputs
 
 

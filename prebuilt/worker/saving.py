@@ -17,7 +17,8 @@ def save(jit: Any, path: str) -> None:
     outputs = [tensor.uop.base.buffer for tensor in (result.values() if isinstance(result, dict) else [result])]
     jit.captured.free_intermediates()
     for buffer in outputs:  # a result is tied to the kernel that writes it only while it has memory
-        fill(buffer.ensure_allocated(), 0)
+        if not buffer.is_allocated():  # one that no kernel writes holds a constant output
+            fill(buffer.ensure_allocated(), 0)
     with open(path, "wb") as file:
         _RepeatablePickler(file).dump(jit)
 

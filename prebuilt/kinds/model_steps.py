@@ -1,0 +1,153 @@
+"""The steps of a PrebuiltModel: metadata and compile, and beside them the references and the replay check."""
+
+import os
+import sys
+from pathlib import Path
+
+from prebuilt.children.child import Child, ChildFailed
+from prebuilt.children.console import Interrupted
+from prebuilt.children.job import Job
+from prebuilt.errors import PrebuiltError
+from prebuilt.qualify.evidence import samples_path
+from prebuilt.records import flags
+from prebuilt.records.built import Built
+from prebuilt.scan import onnx, onnx_graph, onnx_storage
+from prebuilt.storage import pickles
+from prebuilt.tasks import compiling
+from prebuilt.tasks.compiling import Model, Replay, Replayed
+
+# The checks of a larger model wait for its compile, so that one process at a time holds it.
+_LARGEST_BESIDE = 64 << 20
+_WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
+
+
+def run(job: Job, pickle: str, metadata: str) -> Built:
+    original = job.model_copy()
+    described = onnx.read(original, job.declaration.onnx)
+    model = _model(job, described, job.stage.out / pickle, job.stage.out / metadata)
+    for notice in _notices(described, model):
+        job.console.say(f"{job.name}{notice}")
+    job.environment.require_clang()
+    replay = Replay(model, job.stage.path / "compiled")
+    size = sum(os.path.getsize(original.parent / name) for name in (original.name, *described.external))
+    if size > _LARGEST_BESIDE:
+        _compile(job, replay)
+        replayed = _check(job, job.child, replay)
+    else:
+        with job.child.beside(lambda child: _check(job, child, replay)) as checking:
+            _compile(job, replay)
+            replayed = checking.result()
+    if job.environment.target == "QCOM" and pickles.target_of([str(model.pickle)]) == flags.IR3:
+        raise PrebuiltError(
+            "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run",
+            "repair Qualcomm's compiler library, or choose profile='qcom-ir3'",
+        )
+    checks = ("replay", "onnxruntime") if replayed.agrees_with_onnxruntime else ("replay",)
+    return Built(checks=checks, input_types={name: value.dtype for name, value in described.inputs.items()})
+
+
+def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Model:
+    declaration, original = job.declaration, job.model_copy()
+    shapes, all_outputs = job.recipe.get("input_shapes", {}), job.recipe.get("all_outputs", False)
+    interface = onnx.as_called(described.inputs, shapes, declaration.onnx)
+    try:
+        source = onnx_storage.mended(original, job.stage.path / "mended", shapes)
+    except PrebuiltError as error:
+        raise PrebuiltError(f"{declaration.onnx}: {error.cause}", error.cure) from None
+    integers = [name for name, value in interface.items() if "int" in value.dtype]
+    samples = declaration.qualification and samples_path(declaration, declaration.qualification)
+    return Model(
+        original,
+        source,
+        pickle,
+        metadata,
+        references=job.stage.path / "references.npz",
+        unjitted=job.stage.path / "unjitted.npz",
+        interface=interface,
+        outputs=list(described.outputs)[: None if all_outputs else 1],
+        all_outputs=all_outputs,
+        input_shapes=shapes,
+        guessed=[name for name, value in described.inputs.items() if 0 in (value.shape or ()) and name not in shapes],
+        divisors=[name for name in integers if name in described.divisors],
+        is_half=declaration.flags.get("FLOAT16", "0") != "0" or described.has_float16,
+        is_builtin=not isinstance(job.recipe["compiler"], str),
+        samples=samples if samples and os.path.exists(samples) else None,
+    )
+
+
+def _notices(described: onnx.Model, model: Model) -> list[str]:
+    """Where the pickle's interface is not the file's. Each follows the model's name."""
+    notices = []
+    if len(described.outputs) > len(model.outputs):
+        notices.append(
+            f" has {len(described.outputs)} outputs, and openpilot's contract returns the first, "
+            f"{model.outputs[0]}; outputs='all' returns all by name"
+        )
+    for name in model.guessed:
+        if 0 in (described.inputs[name].shape or ())[1:] or model.input_shapes:  # a batch of 1 goes without saying
+            shape = model.interface[name].shape
+            notices.append(
+                f": the input {name} has free dimensions, and is compiled as {shape}; input_shapes sets them"
+            )
+    for name in model.outputs:
+        dtype = described.outputs[name].dtype
+        if dtype in _WIDE_INTEGERS and not onnx_graph.is_position(onnx_graph.read(model.original), name):
+            notices.append(
+                f": the output {name} is {dtype}, and the pickle returns float32, which loses integers beyond {2**24:,}"
+            )
+    return notices
+
+
+def _compile(job: Job, replay: Replay) -> None:
+    model, what = replay.model, f"compiling {job.declaration.onnx}"
+    compiler, extractor = job.recipe["compiler"], job.recipe["metadata"]
+    if isinstance(extractor, str):
+        _run_script(job, model, extractor, model.source)
+        job.require_output(model.source.with_name(model.metadata.name), extractor).replace(model.metadata)
+    elif isinstance(compiler, str):
+        job.child.task(what, compiling.EXTRACT, compiling.Extract(model.original, model.metadata, model.input_shapes))
+    if isinstance(compiler, str):
+        _run_script(job, model, compiler, model.source, model.pickle)
+        job.require_output(model.pickle, compiler)
+    else:
+        request = compiling.Compile(model, writes_metadata=not isinstance(extractor, str))
+        kernels, lowered = job.child.task(what, compiling.COMPILE, request)
+        job.console.say(f"{job.name}: {kernels} kernels; {lowered} lowered, set-up kernels included")
+    replay.compiled.touch()
+
+
+def _run_script(job: Job, model: Model, script: str, *arguments: Path) -> None:
+    job.console.phase(job.name, f"running {os.path.basename(script)}")
+    try:
+        job.child.run(script, [sys.executable, job.declaration.path(script), *arguments])
+    except ChildFailed as failure:
+        if fault := _fault_of(job, model):
+            raise PrebuiltError(f"{fault}\n{failure}") from None
+        raise
+
+
+def _fault_of(job: Job, model: Model) -> PrebuiltError | None:
+    """Why tinygrad cannot run this model, whatever the script."""
+    try:
+        job.child.task(f"compiling {job.declaration.onnx}", compiling.DIAGNOSE, model)
+    except Interrupted:
+        raise
+    except ChildFailed:
+        return None
+    except PrebuiltError as fault:
+        return fault
+    return None
+
+
+def _check(job: Job, child: Child, replay: Replay) -> Replayed:
+    """All that needs no pickle comes first."""
+    model = replay.model
+    try:
+        child.task("running onnxruntime", compiling.ANSWER_PROBES, model)
+    except ChildFailed as failure:
+        model.references.unlink(missing_ok=True)
+        job.console.say(f"{job.name}: not compared with onnxruntime, which crashed: {failure.cause}")
+    on_cpu = job.environment.target == "CPU"  # a GPU may admit one process at a time
+    if on_cpu and not (model.is_builtin or model.references.exists() or replay.compiled.exists()):
+        child.task(f"running {job.declaration.onnx} without the JIT", compiling.RUN_UNJITTED, model)
+    return child.task("the replay check", compiling.REPLAY, replay)

@@ -1,0 +1,182 @@
+"""Ordinary ONNX files through scons, with the built-in compiler and with a host's."""
+
+import models
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from test_onnx_files import FLOAT, HALF, INT64, X, Y, branching
+
+# As compile3.py does, it takes the inputs' shapes and types from tinygrad's reading of the file.
+ANY_MODEL = """
+import pickle, sys
+import numpy as np
+from tinygrad import Device, Tensor, TinyJit
+from tinygrad.nn.onnx import OnnxRunner
+run = OnnxRunner(sys.argv[1])
+def model(**inputs):
+    outputs = run({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
+    return next(iter(outputs.values())).cast("float32").contiguous()
+jit = TinyJit(model, prune=True)
+for _ in range(2):
+    shapes = {name: [n if isinstance(n, int) else 1 for n in spec.shape] for name, spec in run.graph_inputs.items()}
+    arrays = {name: np.ones(shape, run.graph_inputs[name].dtype.fmt) for name, shape in shapes.items()}
+    jit(**{name: Tensor(array, device="NPY").realize() for name, array in arrays.items()})
+pickle.dump(jit, open(sys.argv[2], "wb"))
+"""
+HOST = ", compiler='compile.py'"
+slow = pytest.mark.slow
+
+
+def declare(tree, model, keywords=""):
+    tree.write("compile.py", ANY_MODEL)
+    tree.write("models/m.onnx", model)
+    packages = f"env['ENV']['PYTHONPATH'] = {str(tree.home / 'site-packages')!r}"
+    tree.declare(packages, f"env.PrebuiltModel('models/m.onnx'{keywords})")
+
+
+def checks(tree):
+    return tree.checks()["m"]["prebuilt"]["built"]["checks"]
+
+
+def replace_onnxruntime(tree, text):
+    """`declare` puts this folder first on the children's path."""
+    (tree.home / "site-packages").mkdir()
+    (tree.home / "site-packages/onnxruntime.py").write_text(text)
+
+
+ABSENT = "raise ModuleNotFoundError('onnxruntime')"
+
+
+def exporters_habits(shape=(-1, 1, 3, 2)):
+    nodes = [
+        ("Constant", "", "roi", {"value": TensorProto(data_type=FLOAT, dims=[0])}),
+        ("Resize", "x roi scales", "large", {"mode": "nearest"}),
+        ("Cast", "w", "wide", {"to": FLOAT}),
+        ("Mul", "large wide", "y"),
+    ]
+    inputs, scales = {"x": (FLOAT, shape)}, {"scales": np.float32([1, 1, 2, 2])}
+    model = models.graph(nodes, inputs, {"y": (FLOAT, None)}, scales)
+    model.graph.initializer.append(HALF)
+    return model
+
+
+@pytest.mark.parametrize("compiler", [""])
+def test_exporters_habits_build_rightly(tree, compiler):
+    declare(tree, exporters_habits([-1, 1, "?", "?"]), f", input_shapes={{'x': (1, 1, 3, 2)}}{compiler}")
+    tree.scons()
+    assert checks(tree) == ["replay", "onnxruntime"]
+    models.assert_agrees(tree, "models/m", {"x": np.arange(6, dtype=np.float32).reshape(1, 1, 3, 2)})
+
+
+@slow
+@pytest.mark.parametrize("stand_in", [ABSENT, "import os; os.abort()"])
+def test_a_model_builds_without_onnxruntime_and_the_record_says_so(tree, stand_in):
+    replace_onnxruntime(tree, stand_in)
+    declare(tree, exporters_habits(), HOST)
+    assert ("not compared with onnxruntime" in tree.scons()) == (stand_in != ABSENT)
+    assert checks(tree) == ["replay"]
+    tree.write("compile.py", ANY_MODEL.replace('.cast("float32")', ".mul(1.1)"))
+    assert "away from the un-JITted model's" in tree.refused()
+
+
+def test_a_model_that_tinygrad_gets_wrong_is_refused_by_default(tree):
+    """Before operator set 13, Softmax spans all the axes from the given one on. tinygrad takes just that one."""
+    model = models.graph([("Softmax", "x", "y")], {"x": (FLOAT, [1, 2, 4])}, {"y": (FLOAT, [1, 2, 4])})
+    model.opset_import[0].version = 11
+    declare(tree, model)
+    assert "100% of the values of its output y are far from onnxruntime's" in tree.refused()
+
+
+def classifier(threshold):
+    weights = {"w": np.float32([[0, 1]] * 4), "b": np.float32([threshold, 0])}
+    nodes = [("Gemm", "x w b", "scores"), ("ArgMax", "scores", "y", {"axis": 1})]
+    return models.graph(nodes, {"x": (FLOAT, [1, 4])}, {"y": (INT64, [1, 1])}, weights)
+
+
+@slow
+def test_a_label_is_moved_by_signed_values_or_by_samples(tree):
+    declare(tree, classifier(0))
+    output = tree.scons()
+    assert "did not respond" not in output and "loses integers" not in output
+    declare(tree, classifier(1e5))
+    assert "give qualify='agreement' and samples=" in tree.refused()
+    np.savez(tree / "real.npz", x=np.random.default_rng(0).normal(0, 1e5, (16, 1, 4)))
+    declare(tree, classifier(1e5), ", qualify='agreement', samples='real.npz'")
+    assert tree.compiled() == ["m"]
+
+
+def masked(filler):
+    weights = {"keep": [True, False, True, True], "filler": np.float32(filler)}
+    return models.graph([("Where", "keep x filler", "y")], X, Y, weights)
+
+
+@slow
+def test_an_infinity_that_the_model_means_is_kept(tree):
+    declare(tree, masked(-np.inf), ", qualify='agreement'")
+    tree.scons()
+    models.assert_agrees(tree, "models/m", {"x": np.float32([1, 2, 3, 4])})
+    declare(tree, masked(np.nan))
+    assert "NaN or infinity" in tree.refused()
+
+
+@slow
+def test_without_onnxruntime_an_infinity_in_float16_must_be_in_the_file(tree):
+    replace_onnxruntime(tree, ABSENT)
+    declare(tree, masked(-np.inf), ", profile='cpu', flags='FLOAT16=1'")
+    assert tree.compiled() == ["m"]
+    nodes = [("Mul", "x scale", "large"), ("Exp", "large", "y")]
+    overflowing = models.graph(nodes, X, Y, {"scale": np.float32([1, 1, 1, 1e9])})
+    declare(tree, overflowing, ", profile='cpu', flags='FLOAT16=1'")
+    assert "NaN or infinity" in tree.refused()
+
+
+@slow
+def test_an_integer_divisor_and_a_constant_output_build(tree):
+    nodes, inputs = [("Mod", "x k", "y"), ("Abs", "w", "z")], dict.fromkeys("xk", (INT64, [4]))
+    model = models.graph(nodes, inputs, {"y": (INT64, [4]), "z": (FLOAT, [2])}, {"w": np.float32([-1, 2])})
+    declare(tree, model, ", outputs='all'")
+    output = tree.scons()
+    assert "the output y is int64, and the pickle returns float32, which loses integers" in output
+    models.assert_agrees(tree, "models/m", {"x": np.int64([7, 8, 9, 10]), "k": np.int64([4, 3, 2, 6])})
+
+
+def unset_dimensions():
+    return models.graph([("Reshape", "x shape", "y", {"name": "fold"})], {"x": (FLOAT, [1, "n"])}, Y, {"shape": [4]})
+
+
+def branches_of_two_shapes():
+    return branching([("Concat", "x x", "a", {"axis": 0})])
+
+
+@slow
+@pytest.mark.parametrize("compiler", ["", HOST])
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (unset_dimensions(), ["cannot run the Reshape node fold", "of x were taken as 1, so set input_shapes"]),
+        (branching([("Slice", "x k four", "a")]), ["its input k decides argument 2 of a Slice node that makes a"]),
+        (branches_of_two_shapes(), ["its input c decides whether the If node that makes y gives the shapes"]),
+        (models.graph([("Det", "x", "y")], X, Y), ["does not support the operator Det"]),
+    ],
+    ids=["dimensions", "offset", "branches", "operator"],
+)
+def test_a_refusal_names_the_node_or_input_whoever_compiles(tree, compiler, model, words):
+    declare(tree, model, compiler)
+    output = tree.refused()
+    assert all(each in output for each in words), output
+
+
+@slow
+def test_a_large_model_is_checked_after_its_compile_and_a_small_one_beside_it(tree):
+    replace_onnxruntime(tree, f"open({str(tree.home / 'started')!r}, 'w').close()\n{ABSENT}")
+    script = f"{ANY_MODEL}\nimport os\nprint('beside:', os.path.exists({str(tree.home / 'started')!r}))"
+    for padding, is_beside in ((0, True), (65 << 20, False)):
+        model = models.graph([("Neg", "x", "y")], X, Y)
+        model.graph.initializer.append(helper.make_tensor("w", TensorProto.UINT8, [padding], bytes(padding), raw=True))
+        declare(tree, model, HOST)
+        tree.write("compile.py", script)
+        tree.scons()
+        (log,) = (tree.home / "cache/logs").iterdir()
+        assert f"beside: {is_beside}" in log.read_text()
+        log.unlink()
+        (tree.home / "started").unlink()
