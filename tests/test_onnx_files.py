@@ -203,7 +203,7 @@ def test_an_absent_shape_is_unknown_and_no_scalar(saved):
     assert metadata.output_slices(model) == {"y": slice(0, None)}
 
 
-def test_a_failure_inside_onnxruntime_names_the_node_and_stops_only_agreement(saved, capsys):
+def test_a_failure_inside_onnxruntime_names_the_node_and_stops_only_agreement(saved, capfd):
     model = models.graph([("Gather", "w k", "y", {"name": "lookup"})], {"k": (INT64, [4])}, Y, {"w": np.float32([1])})
     feed = {"k": np.int64([0, 0, 7, 0])}
     with pytest.raises(PrebuiltError, match=r"cannot run the model on sample 3 .*'lookup'.*give samples"):
@@ -211,7 +211,7 @@ def test_a_failure_inside_onnxruntime_names_the_node_and_stops_only_agreement(sa
     assert reference.try_outputs(saved(model), [feed], ["y"]) is None
     model.ir_version = real_onnx.IR_VERSION + 50
     assert reference.try_outputs(saved(model), [feed], ["y"]) is None
-    assert "cannot load the model" in capsys.readouterr().err.splitlines()[-1]
+    assert "cannot load the model" in capfd.readouterr().err.splitlines()[-1]
 
 
 RIGHT = np.random.default_rng(0).normal(size=1000)
