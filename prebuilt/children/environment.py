@@ -78,7 +78,7 @@ class Environment:
         self.variables["CACHEDB"] = os.path.join(kernels, "tinygrad.db")
 
     def require_clang(self) -> None:
-        """To run a model, not just load it: CPU kernels and the twins of Adreno ones are C."""
+        """To run a model, not just load it: CPU kernels, and Adreno ones on the emulator, are C."""
         if (self.target == "CPU" or self.stand_in) and not self.clang:
             raise missing_extra("running kernels on the CPU", "clang, from the system or a wheel", "toolchain")
 

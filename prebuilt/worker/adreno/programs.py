@@ -33,14 +33,14 @@ def _hook_uops(realize: Any, loaded: Loaded, choose: Chooser, donor_for: Callabl
     def get_runtime(device: str, lowered: Any, *args: Any, **kwargs: Any) -> Any:
         program = load(device, lowered, *args, **kwargs)
         if device == "QCOM":
-            loaded(compat._kernel(lowered), program)
+            loaded(compat.kernel_of(lowered), program)
         return program
 
     def rewrite(call: Any, *context: Any) -> Any:
         if call.op.name != "CALL" or call.src[0].op.name != "PROGRAM" or call.src[1].device != "QCOM":
             return search(call, *context)
         lowered = call.src[0]
-        if donor := donor_for(compat._kernel(lowered)):
+        if donor := donor_for(compat.kernel_of(lowered)):
             given = {"SOURCE": donor.source, "BINARY": donor.binary}
             parts = tuple(part.replace(arg=given.get(part.op.name, part.arg)) for part in lowered.src)
             lowered = lowered.replace(src=parts, arg=dataclasses.replace(lowered.arg, name=donor.name))
@@ -58,14 +58,14 @@ def _hook_uops(realize: Any, loaded: Loaded, choose: Chooser, donor_for: Callabl
 def _hook_runners(realize: Any, loaded: Loaded, choose: Chooser, donor_for: Callable[[Kernel], Donor | None]) -> None:
     initialise = realize.CompiledRunner.__init__
 
-    def kernel_of(runner: Any) -> Kernel:
-        return compat._kernel(runner.p)._replace(binary=getattr(runner, "lib", None) or runner.p.lib)
+    def runners_kernel(runner: Any) -> Kernel:
+        return compat.kernel_of(runner.p)._replace(binary=getattr(runner, "lib", None) or runner.p.lib)
 
     def hooked(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if self.p.device != "QCOM":
             return
-        if donor := donor_for(kernel_of(self)):
+        if donor := donor_for(runners_kernel(self)):
             spec = dataclasses.replace(self.p, name=donor.name, src=donor.source)
             if hasattr(spec, "lib"):
                 initialise(self, dataclasses.replace(spec, lib=donor.binary))
@@ -76,6 +76,6 @@ def _hook_runners(realize: Any, loaded: Loaded, choose: Chooser, donor_for: Call
             local = (donor and donor.local_size) or choose(self._prg.name, work, self._prg.max_threads)
             groups = [all // part if all % part == 0 else all / part for all, part in zip(work, local, strict=True)]
             self.p = dataclasses.replace(self.p, global_size=groups, local_size=list(local))
-        loaded(kernel_of(self), self._prg)
+        loaded(runners_kernel(self), self._prg)
 
     realize.CompiledRunner.__init__ = hooked

@@ -49,7 +49,7 @@ class Conditions:
         return _digest(_described(type(renderer).__name__, [type(renderer), attributes]))
 
     def of_compiler(self, compiler: Any) -> str:
-        """Of the Context, only what the compiler's module imports: Adreno twins are compiled under any."""
+        """Of the Context, only what the compiler's module imports: a binary serves all the others."""
         kind = type(compiler)
         # The others are handles into a library, or a device.
         attributes = {key: value for key, value in vars(compiler).items() if _is_data_or_code(value)}
