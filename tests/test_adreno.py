@@ -9,11 +9,12 @@ import models
 import numpy as np
 import pytest
 
-from prebuilt.children.standalone import child_for
+from prebuilt.children.console import Console
+from prebuilt.children.job import Host, Job
 from prebuilt.errors import PrebuiltError
-from prebuilt.records import flags
-from prebuilt.scan import tinygrad_tree
-from prebuilt.tasks import compiling
+from prebuilt.kinds import model_steps
+from prebuilt.records import check_file, stage
+from prebuilt.scan import declaration, tinygrad_tree
 from prebuilt.worker.adreno import work_groups
 
 PICKLE = "models/m_tinygrad.pkl"
@@ -58,10 +59,11 @@ def replay(crossed, monkeypatch):
 
     def run(data):
         package = tinygrad_tree.find_package(str(crossed / "tinygrad_repo"))
-        with child_for("m", flags.parse(flags.PROFILES["qcom-ir3"]), package) as child:
-            paths = crossed / "models/m.onnx", crossed.write("tampered.pkl", data), crossed / "models/m_metadata.pkl"
-            with child.started("replay", compiling.REPLAY, compiling.Model(*paths)) as finish:
-                finish()
+        folder, console = str(crossed / "models"), Console(quiet=True)
+        record = check_file.in_folder(folder).get("m")
+        with stage.held(folder, "m", console.pause) as staged:
+            job = Job(declaration.as_recorded(folder, record), record.recipe, package, staged, console, Host())
+            model_steps.check_existing(job, crossed.write("tampered.pkl", data), crossed / "models/m_metadata.pkl")
 
     return run
 

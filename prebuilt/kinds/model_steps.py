@@ -22,14 +22,13 @@ _WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 
 
 def run(job: Job, pickle: str, metadata: str) -> Built:
-    original = job.model_copy()
-    described = onnx.read(original, job.declaration.onnx)
+    described = onnx.read(job.model_copy(), job.declaration.onnx)
     model = _model(job, described, job.stage.out / pickle, job.stage.out / metadata)
     for notice in _notices(described, model):
         job.console.say(f"{job.name}{notice}")
     job.environment.require_clang()
     replay = Replay(model, job.stage.path / "compiled")
-    size = sum(os.path.getsize(original.parent / name) for name in (original.name, *described.external))
+    size = sum(os.path.getsize(model.original.parent / name) for name in (model.original.name, *described.external))
     if size > _LARGEST_BESIDE:
         _compile(job, replay)
         replayed = _check(job, job.child, replay)
@@ -42,8 +41,23 @@ def run(job: Job, pickle: str, metadata: str) -> Built:
             "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run",
             "repair Qualcomm's compiler library, or choose profile='qcom-ir3'",
         )
-    checks = ("replay", "onnxruntime") if replayed.agrees_with_onnxruntime else ("replay",)
-    return Built(checks=checks, input_types={name: value.dtype for name, value in described.inputs.items()})
+    return _built(described, replayed)
+
+
+def check_existing(job: Job, pickle: Path, metadata: Path) -> Built:
+    """The same checks, of two whole files that some other compiler made."""
+    described = onnx.read(job.model_copy(), job.declaration.onnx)
+    model = _model(job, described, pickle, metadata)._replace(is_builtin=False)
+    job.environment.require_clang()
+    return _built(described, _check(job, job.child, Replay(model, compiled=pickle)))
+
+
+def _built(described: onnx.Model, replayed: Replayed) -> Built:
+    return Built(
+        checks=("replay", "onnxruntime") if replayed.agrees_with_onnxruntime else ("replay",),
+        input_types={name: value.dtype for name, value in described.inputs.items()},
+        kernels={"": replayed.kernels},
+    )
 
 
 def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Model:

@@ -42,6 +42,7 @@ class Field(NamedTuple):
 class Message:
     def __init__(self, file: BinaryIO, span: Span) -> None:
         self.file, self.span = file, span
+        self._children: dict[tuple[int, ...], list[Message]] = {}
 
     @functools.cached_property
     def fields(self) -> list[Field]:
@@ -80,7 +81,10 @@ class Message:
         return [field for field in self.fields if field.number in numbers]
 
     def children(self, *numbers: int) -> list["Message"]:
-        return [Message(self.file, field.payload) for field in self.all(*numbers) if field.wire == Wire.SIZED]
+        if numbers not in self._children:  # kept, so that each is parsed once
+            spans = (field.payload for field in self.all(*numbers) if field.wire == Wire.SIZED)
+            self._children[numbers] = [Message(self.file, span) for span in spans]
+        return list(self._children[numbers])
 
     def child(self, number: int) -> "Message":
         """As in protobuf, the last one counts, and an absent one is empty."""

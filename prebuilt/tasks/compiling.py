@@ -39,6 +39,7 @@ class Replay(NamedTuple):
 
 class Replayed(NamedTuple):
     agrees_with_onnxruntime: bool
+    kernels: int
 
 
 class Compile(NamedTuple):

@@ -18,7 +18,7 @@ from prebuilt.qualify import loose, probes, samples
 from prebuilt.qualify.rows import Arrays
 from prebuilt.scan import onnx, onnx_storage
 from prebuilt.tasks.compiling import Model, Replay, Replayed
-from prebuilt.worker import loading, model, onnx_checks, progress, saving
+from prebuilt.worker import compat, loading, model, onnx_checks, progress, saving
 from prebuilt.worker.runner import Runner
 
 _NAN = 0xFF  # in every byte, NaN as float16 and as float32
@@ -36,7 +36,7 @@ def replay(request: Replay) -> Replayed:
     check = _Check(request.model)
     _wait_for(request.compiled)
     progress.phase("replay check")
-    return Replayed(check.run())
+    return Replayed(check.run(), len(compat.kernels(check.runner.jit.captured)))
 
 
 def _wait_for(path: Path) -> None:
