@@ -8,6 +8,9 @@ NOTICE = "prebuilt-notice: "
 
 STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 
+# A script's JITs are observed while its job's scratch folder holds a folder of this name.
+JIT_NOTES = "jits"
+
 # At the top of a release.
 SUMS, PROVENANCE = "SHA256SUMS", "prebuilt_provenance.intoto.json"
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")

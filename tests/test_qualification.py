@@ -129,11 +129,11 @@ def test_saved_references_qualify_a_release_and_are_tied_to_their_model(qualifie
 
 
 @pytest.mark.slow
-def test_a_cross_build_agrees_through_its_twins_which_never_pass_a_pilot(crossed):
+def test_a_cross_build_agrees_on_the_emulator_which_never_passes_a_pilot(crossed):
     np.savez(crossed / "real.npz", **models.small_inputs(30))
     crossed.prebuilt("qualify", "--samples=real.npz")
-    assert "run on CPU twins" in crossed.prebuilt("verify")
-    assert "times from CPU twins never count" in crossed.prebuilt("qualify", "--budget-ms=1e6", status=1)
+    assert "run on the emulator" in crossed.prebuilt("verify")
+    assert "CPU twins never count" in crossed.prebuilt("qualify", "--budget-ms=1e6", status=1)
     assert "on the target hardware" in crossed.prebuilt("package", "--production", "--out=out.tar.gz", status=1)
 
 

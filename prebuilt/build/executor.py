@@ -4,6 +4,7 @@ from typing import Protocol
 
 from prebuilt import machine
 from prebuilt.build import audit
+from prebuilt.children import rerunning
 from prebuilt.children.child import ChildFailed
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
@@ -11,8 +12,9 @@ from prebuilt.kinds import Spec
 from prebuilt.records import flags
 from prebuilt.records.built import Built
 from prebuilt.storage import files, pickles
+from prebuilt.tasks.jits import TIME, Measurement, Rerun, Time
 from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import MEASURE, Measure
+from prebuilt.tasks.samples import MEASURE
 
 
 class Executor(Protocol):
@@ -22,7 +24,7 @@ class Executor(Protocol):
     def compile(self, job: Job, spec: Spec) -> Built:
         """Fill the stage's `out` with checked outputs."""
 
-    def measure(self, job: Job, request: Measure) -> Measured: ...
+    def measure(self, job: Job, request: Measurement) -> Measured: ...
 
 
 class Local:
@@ -44,9 +46,13 @@ class Local:
         audit.check_imports(job)
         return _with_toolchain(built, job)
 
-    def measure(self, job: Job, request: Measure) -> Measured:
+    def measure(self, job: Job, request: Measurement) -> Measured:
         job.environment.require_clang()
         with job.gpu():
+            if isinstance(request, Rerun):
+                return rerunning.measure(job, request)
+            if isinstance(request, Time):
+                return job.child.task("timing the saved JITs", TIME, request)
             what = "running the baseline" if request.is_baseline else "running the pickle"
             return job.child.task(what, MEASURE, request)
 

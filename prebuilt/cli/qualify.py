@@ -1,4 +1,4 @@
-"""Measure a recorded model against onnxruntime, and pin the receipt in its record. Nothing is compiled.
+"""Measure a recorded model against onnxruntime, and pin the receipt in its record. Its files stay as they are.
 
 With --against or --budget-ms this is a pilot: is the model as accurate and as fast as the released one?
 """
@@ -15,7 +15,7 @@ from prebuilt.cli.choosing import baseline_of, one_model
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import agreement, evidence, pilot, report
 from prebuilt.qualify.receipts import Receipt
-from prebuilt.qualify.trial import Trial
+from prebuilt.qualify.trial import Subject, Trial
 from prebuilt.records import stage, verdict
 from prebuilt.records.record import AnyRecord, Qualification, ReceiptKind, Record
 from prebuilt.remote.places import executor_for
@@ -77,9 +77,9 @@ def _measure(arguments: argparse.Namespace, trial: Trial) -> tuple[Receipt, list
     if not arguments.against:
         return trial.pilot(None, arguments.budget_ms) if arguments.budget_ms else trial.agreement()
     with baseline_of(arguments.against, trial.record, arguments.baseline_tinygrad) as (old, released):
-        ours = trial.subject.job
+        ours = trial.setup.subject.job
         job = Job(old.declaration, old.facts.recipe, old.package, ours.stage, ours.console, Host())
-        return trial.pilot(qualifying.subject_of(job, released, Path(old.declaration.folder)), arguments.budget_ms)
+        return trial.pilot(Subject(job, Path(old.declaration.folder), released.outputs), arguments.budget_ms)
 
 
 def _would_replace_real_pilot(receipt: Receipt, found: Assessment) -> bool:
@@ -90,13 +90,16 @@ def _would_replace_real_pilot(receipt: Receipt, found: Assessment) -> bool:
 
 
 def _show(label: str, receipt: Receipt) -> int:
+    for model, how in receipt.compared.items():
+        print(f"{label}: onnxruntime on {model}, against {how}")
     print(agreement.table(agreement.rows(receipt.comparison)))
     if receipt.kind is ReceiptKind.AGREEMENT:
         kind = "synthetic samples" if receipt.samples.synthetic else "samples"
         print(f"{label}: agrees on {receipt.samples.count} {kind}")
         return 0
     outcome = pilot.judge(receipt)
-    print("\n  ".join([f"{label}: pilot: {outcome.result}", *outcome.findings()]))
+    cores = [f"CPU cores: {cores}" for cores in receipt.candidate.cores] if receipt.candidate else []
+    print("\n  ".join([f"{label}: pilot: {outcome.result}", *outcome.findings(), *cores]))
     return 0 if outcome.result is pilot.Result.PASS else 1
 
 

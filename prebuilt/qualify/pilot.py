@@ -57,11 +57,20 @@ def interval(values: list[float]) -> tuple[float, float, float]:
 
 
 def is_rehearsal(receipt: Receipt) -> bool:
-    return receipt.samples.synthetic or not _on_target(receipt)
+    return receipt.samples.synthetic or not _times_count(receipt)
 
 
 def _on_target(receipt: Receipt) -> bool:
     return all(run.ran_on is RanOn.TARGET for run in (receipt.candidate, receipt.baseline) if run)
+
+
+def _cores(receipt: Receipt) -> list[str]:
+    return sorted({cores for run in (receipt.candidate, receipt.baseline) if run for cores in run.cores})
+
+
+def _times_count(receipt: Receipt) -> bool:
+    """A device takes half its cores offline with its screen, and times from before and after cannot be compared."""
+    return _on_target(receipt) and len(_cores(receipt)) <= 1
 
 
 def judge(receipt: Receipt) -> Outcome:
@@ -84,11 +93,11 @@ def _tests(receipt: Receipt, candidate: Run, baseline: Run | None) -> list[Test]
     if baseline and None not in baseline.error + candidate.error:
         added = [(new or 0) - (old or 0) for new, old in zip(candidate.error, baseline.error, strict=True)]
         tests.append(Test("error added", *interval(added), ERROR_MARGIN * agreement.DEFAULTS[receipt.precision].error))
-    if _on_target(receipt) and baseline:
+    if _times_count(receipt) and baseline:
         ratios = [math.log(new / old) for new, old in zip(candidate.milliseconds, baseline.milliseconds, strict=True)]
         low, mean, high = map(math.exp, interval(ratios))
         tests.append(Test("step time against the baseline", low, mean, high, SLOWDOWN))
-    if _on_target(receipt) and receipt.budget_ms is not None:
+    if _times_count(receipt) and receipt.budget_ms is not None:
         tests.append(Test("step time in ms", *interval(candidate.milliseconds), receipt.budget_ms))
     return tests
 
@@ -101,7 +110,9 @@ def _shortcomings(receipt: Receipt) -> list[str]:
     if receipt.samples.synthetic:
         reasons.append("synthetic samples only rehearse a pilot: use real ones")
     if not _on_target(receipt):
-        reasons.append("times from CPU twins never count: run it on the device")
+        reasons.append("times from the emulator or CPU twins never count: run it on the device")
+    if len(cores := _cores(receipt)) > 1:
+        reasons.append(f"its CPU cores changed ({' and '.join(cores)}): keep the screen on or off, and run it again")
     if not receipt.baseline and receipt.budget_ms is None:
         reasons.append("it has neither a baseline nor a latency budget")
     return reasons

@@ -3,6 +3,7 @@
 A receipt holds no verdict. Whoever relies on it works the verdict out again.
 """
 
+import enum
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,6 +20,13 @@ from prebuilt.tasks.measuring import SliceFigures
 FORMAT = 1
 
 
+class Compared(enum.StrEnum):
+    """What took a model's samples."""
+
+    SAVED_JIT = "the saved JIT"
+    RUNNER = "the script's OnnxRunner, tied to the saved JIT by replay"
+
+
 class Samples(NamedTuple):
     digest: Digest
     count: int  # type: ignore[assignment]
@@ -32,6 +40,7 @@ class Run(NamedTuple):
     milliseconds: list[float]
     error: list[float | None]
     outputs: Mapping[FileName, Digest] = {}  # a baseline's
+    cores: tuple[str, ...] = ()  # each set of CPU cores that it had
 
 
 class Receipt(NamedTuple):
@@ -49,6 +58,8 @@ class Receipt(NamedTuple):
     candidate: Run | None = None
     baseline: Run | None = None
     budget_ms: float | None = None
+    compared: Mapping[str, Compared] = {}  # by ONNX file
+    twins: tuple[Label, ...] = ()  # the kernels that ran as CPU twins, since the emulator could not run them
     others: Json = {}
 
     @property

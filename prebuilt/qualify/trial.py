@@ -1,69 +1,61 @@
 """Measures a build on samples, and makes its receipts."""
 
 import statistics
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from prebuilt.children.job import Job
-from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import evidence, receipts
-from prebuilt.qualify.receipts import Receipt, Run
+from prebuilt.qualify.receipts import Compared, Receipt, Run
 from prebuilt.records.built import Precision
 from prebuilt.records.record import Qualification, ReceiptKind, Record
-from prebuilt.scan import onnx, sample_manifest
+from prebuilt.scan import onnx
 from prebuilt.storage import durable
-from prebuilt.storage.digests import Digests
-from prebuilt.tasks.loading import INPUT_SHAPES
+from prebuilt.tasks.jits import Measurement
 from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import PREPARE, Measure, Prepare
 
 _PILOT_REPEATS = 3
+Measurer = Callable[[Job, Measurement], Measured]  # runs a build, here or far
 
 
 class Subject(NamedTuple):
     """A build to run."""
 
     job: Job
-    pickle: Path
-    metadata: Path
-    input_shapes: Mapping[str, list[int]]
+    folder: Path  # holds its outputs
     outputs: dict[str, str]  # their digests
 
 
-class Trial:
-    """A build, with samples and the right answers to them. `measure` runs a build, here or far."""
+class Setup(Protocol):
+    """A build, with samples and the right answers to them. Each kind of build has its own."""
 
-    def __init__(
-        self, subject: Subject, record: Record, asked: Qualification, measure: Callable[[Job, Measure], Measured]
-    ) -> None:
-        self.subject, self.record, self.asked, self.measure = subject, record, asked, measure
-        job, declaration = subject.job, subject.job.declaration
-        try:
-            graph, source = onnx.read(declaration.path(declaration.onnx)), job.model_copy()
-        except (PrebuiltError, FileNotFoundError):  # a release, or still in Git LFS: saved references may do
-            graph, source = None, None
-        self.precision = self._precision(graph)
-        self.interface = onnx.as_called(graph.inputs if graph else self._recorded_inputs(), subject.input_shapes)
-        samples, scratch = evidence.samples_path(declaration, asked), Path(tempfile.mkdtemp(dir=job.stage.path))
-        digest = sample_manifest.identity(samples, Digests())
-        request = Prepare(samples, self.interface, source, scratch, job.model_digest, subject.metadata)
-        self.prepared = job.helper.task("reading the samples", PREPARE, request)
-        self.samples = receipts.Samples(str(digest), len(self.prepared.order), self.prepared.synthetic)
+    subject: Subject
+    samples: receipts.Samples
+    shapes: dict[str, list[int]]
+    precision: Precision
+    compared: Mapping[str, Compared]
 
-    def _precision(self, graph: onnx.Model | None) -> Precision:
-        """The coarsest that the build computes in."""
-        earlier = self.record.receipts.get(ReceiptKind.AGREEMENT)
-        if graph.is_quantised if graph else earlier and earlier.precision == Precision.INT8:
-            return Precision.INT8
-        if graph.has_float16 if graph else earlier and earlier.precision == Precision.FLOAT16:
-            return Precision.FLOAT16
-        return Precision.FLOAT32 if self.subject.job.declaration.flags.get("FLOAT16", "0") == "0" else Precision.FLOAT16
+    def figures(self) -> Measured:
+        """The build's errors. Its times serve only for a report."""
 
-    def _recorded_inputs(self) -> dict[str, onnx.Value]:
-        shapes = self.subject.job.helper.task("reading the metadata", INPUT_SHAPES, self.subject.metadata)
-        return {name: onnx.Value(dtype, tuple(shapes[name])) for name, dtype in self.record.built.input_types.items()}
+    def round(self, subject: Subject, repeats: int) -> Measured:
+        """One round of a pilot, of the build or of its baseline."""
+
+
+def precision_of(graphs: Iterable[onnx.Model], job: Job) -> Precision:
+    """The coarsest that the build computes in."""
+    graphs = list(graphs)
+    if any(graph.is_quantised for graph in graphs):
+        return Precision.INT8
+    is_half = job.declaration.flags.get("FLOAT16", "0") != "0" or any(graph.has_float16 for graph in graphs)
+    return Precision.FLOAT16 if is_half else Precision.FLOAT32
+
+
+class Trial(NamedTuple):
+    setup: Setup
+    record: Record
+    asked: Qualification
 
     def _receipt(self, kind: ReceiptKind, measured: Measured) -> Receipt:
         return Receipt(
@@ -72,30 +64,31 @@ class Trial:
             evidence.RULES[kind],
             self.record.key,
             self.record.outputs,
-            self.samples,
-            {name: list(value.shape) for name, value in self.interface.items()},
-            self.precision,
+            self.setup.samples,
+            self.setup.shapes,
+            self.setup.precision,
             self.asked.thresholds,
             measured.ran_on,
             measured.slices,
+            compared=self.setup.compared,
+            twins=measured.twins,
         )
-
-    def _run(self, subject: Subject, repeats: int) -> Measured:
-        request = Measure(subject.pickle, subject.metadata, self.prepared, repeats, subject is not self.subject)
-        return self.measure(subject.job, request)
 
     def agreement(self) -> tuple[Receipt, list[float]]:
         """The receipt, pass or fail, and the step times, which it does not keep."""
-        measured = self._run(self.subject, 1)
+        measured = self.setup.figures()
         return self._receipt(ReceiptKind.AGREEMENT, measured), measured.milliseconds
 
     def pilot(self, baseline: Subject | None, budget_ms: float | None) -> tuple[Receipt, list[float]]:
         """Candidate, baseline, baseline, candidate: a machine that warms up or slows down favours neither."""
-        first, released = self._run(self.subject, _PILOT_REPEATS), None
+
+        def run(subject: Subject) -> Measured:
+            return self.setup.round(subject, _PILOT_REPEATS)
+
+        first, released = run(self.setup.subject), None
         if baseline:
-            rounds = self._run(baseline, _PILOT_REPEATS), self._run(baseline, _PILOT_REPEATS)
-            released = _averaged(*rounds)._replace(outputs=baseline.outputs)
-        candidate = _averaged(first, self._run(self.subject, _PILOT_REPEATS))
+            released = _averaged(run(baseline), run(baseline))._replace(outputs=baseline.outputs)
+        candidate = _averaged(first, run(self.setup.subject))
         receipt = self._receipt(ReceiptKind.PILOT, first)
         return receipt._replace(candidate=candidate, baseline=released, budget_ms=budget_ms), candidate.milliseconds
 
@@ -108,4 +101,5 @@ class Trial:
 
 def _averaged(first: Measured, second: Measured) -> Run:
     pairs = zip(first.milliseconds, second.milliseconds, strict=True)
-    return Run(first.ran_on, [round(statistics.fmean(pair), 5) for pair in pairs], first.error)
+    milliseconds = [round(statistics.fmean(pair), 5) for pair in pairs]
+    return Run(first.ran_on, milliseconds, first.error, cores=tuple(sorted({*first.cores, *second.cores})))

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from prebuilt import kinds
+from prebuilt.children.replaying import holds_jit
 from prebuilt.errors import PrebuiltError
+from prebuilt.kinds.command import REPLAYED
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.qualify import evidence, pilot
 from prebuilt.records import flags
-from prebuilt.records.built import RanOn
+from prebuilt.records.built import Built, RanOn
 from prebuilt.records.record import ReceiptKind, Record
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment
@@ -76,10 +78,23 @@ def _faults(found: Assessment, required: Requirements) -> Iterator[str]:
 
 
 def _production_faults(found: Assessment, receipts: dict[ReceiptKind, evidence.Summary]) -> Iterator[str]:
-    if isinstance(found.record, Record) and found.record.built.agreement and found.record.built.agreement.synthetic:
+    built = found.record.built if isinstance(found.record, Record) else Built()
+    if built.agreement and built.agreement.synthetic:
         yield "production needs agreement on real samples; name them with samples="
-    if not isinstance(kinds.spec_of(found.facts.recipe), ModelSpec):
+    if isinstance(kinds.spec_of(found.facts.recipe), ModelSpec):
+        yield from _qualification_faults(receipts)
         return
+    for place, reason in built.unchecked_jits.items():
+        yield f"production needs every JIT checked, and {place} was not: {reason}"
+    if not built.unchecked_jits and REPLAYED not in built.checks:
+        for name in found.declaration.outputs:
+            if holds_jit(os.path.join(found.declaration.folder, name)):
+                yield f"production needs every JIT checked, and {name} was never replayed; run scons --prebuilt=force"
+    if built.models:
+        yield from _qualification_faults(receipts)
+
+
+def _qualification_faults(receipts: dict[ReceiptKind, evidence.Summary]) -> Iterator[str]:
     agreed, piloted = receipts.get(ReceiptKind.AGREEMENT), receipts.get(ReceiptKind.PILOT)
     if not agreed or agreed.is_rehearsal or agreed.ran_on is not RanOn.TARGET:
         yield (

@@ -1,6 +1,7 @@
 """The files of a remote job, by the names that they get in its folder on the far side."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from prebuilt.records import recipe
@@ -10,7 +11,8 @@ from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import files
 from prebuilt.storage.digests import Digests, of_bytes
 from prebuilt.storage.documents import Json
-from prebuilt.tasks.samples import Measure
+from prebuilt.tasks.jits import Measurement, Rerun, Time
+from prebuilt.tasks.samples import Measure, Prepared, Stacks
 
 _PLUGIN = Path(__file__).parent.parent
 
@@ -25,18 +27,20 @@ class Bundle:
         """A file in whatever form it has."""
         self.paths |= {os.path.join(folder, os.path.basename(form)): form for form in files.forms(path)}
 
-    def add_trial(self, request: Measure) -> None:
-        """The reference outputs were worked out here, so the far side needs no onnxruntime."""
-        far = relocated(request, os.curdir)
-        for path, place in ((request.pickle, far.pickle), (request.metadata, far.metadata)):
-            self.add(str(place.parent), str(path))
-        for near, there in (
-            (request.prepared.inputs, far.prepared.inputs),
-            (request.prepared.reference, far.prepared.reference),
-        ):
-            if near and there:
-                for array in near.arrays.values():
-                    self.add(str(there.folder), str(near.folder / array.file))
+    def add_trial(self, request: Measurement, outputs: list[str]) -> Measurement:
+        """Returns the request as the far side needs it. It has the reference outputs, and so needs no onnxruntime."""
+        near = request.pickle.parent if isinstance(request, Measure) else request.folder
+        for name in outputs:
+            self.add("outputs", str(near / name))
+        folders: dict[Path, Path] = {near: Path("outputs")}
+
+        def add_stacks(stacks: Stacks) -> Stacks:
+            far = folders.setdefault(stacks.folder, Path("samples", str(len(folders))))
+            for array in stacks.arrays.values():
+                self.add(str(far), str(stacks.folder / array.file))
+            return stacks._replace(folder=far)
+
+        return _moved(request, lambda path: "outputs" / path.relative_to(near), add_stacks)
 
     def add_tree(self, declaration: Declaration, made_from: recipe.Recipe, package: str, inputs: bool) -> Declaration:
         """tinygrad, and if asked the inputs. Returns the declaration as the far side needs it."""
@@ -77,14 +81,20 @@ class Bundle:
         return {"files": digests, "executable": executable, "links": self.links}
 
 
-def relocated(request: Measure, folder: str) -> Measure:
+def relocated(request: Measurement, folder: str) -> Measurement:
     """With its files where they lie in a far job's folder."""
-    inputs, reference = request.prepared.inputs, request.prepared.reference
-    return request._replace(
-        pickle=Path(folder, "outputs", request.pickle.name),
-        metadata=Path(folder, "outputs", request.metadata.name),
-        prepared=request.prepared._replace(
-            inputs=inputs._replace(folder=Path(folder, "samples")),
-            reference=reference and reference._replace(folder=Path(folder, "reference")),
-        ),
-    )
+    return _moved(request, Path(folder).joinpath, lambda stacks: stacks._replace(folder=folder / stacks.folder))
+
+
+def _moved(request: Measurement, output: Callable[[Path], Path], stacks: Callable[[Stacks], Stacks]) -> Measurement:
+    def samples(prepared: Prepared) -> Prepared:
+        inputs, reference = prepared.inputs, prepared.reference
+        return prepared._replace(inputs=stacks(inputs), reference=reference and stacks(reference))
+
+    if isinstance(request, Time):
+        return request._replace(folder=output(request.folder))
+    if isinstance(request, Rerun):
+        models = {name: each._replace(prepared=samples(each.prepared)) for name, each in request.models.items()}
+        return Rerun(output(request.folder), models)
+    metadata = output(request.metadata) if isinstance(request.metadata, Path) else request.metadata
+    return request._replace(pickle=output(request.pickle), metadata=metadata, prepared=samples(request.prepared))

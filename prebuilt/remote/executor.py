@@ -20,8 +20,8 @@ from prebuilt.remote.requests import Answer, Request, Work
 from prebuilt.storage import cache, typed
 from prebuilt.storage.documents import Json
 from prebuilt.storage.urls import redacted
+from prebuilt.tasks.jits import Measurement, Rerun
 from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import Measure
 
 
 def _parse(url: str) -> tuple[urllib.parse.SplitResult, dict[str, str]]:
@@ -82,16 +82,18 @@ class Remote:
             job.require_output(path, f"the job on {self._host}")
         return built
 
-    def measure(self, job: Job, request: Measure) -> Measured:
+    def measure(self, job: Job, request: Measurement) -> Measured:
         return self._ask(job, {}, request).measured or Local().measure(job, request)
 
-    def _ask(self, job: Job, outputs: dict[str, Path], measure: Measure | None) -> Answer:
+    def _ask(self, job: Job, outputs: dict[str, Path], measure: Measurement | None) -> Answer:
         if not job.package:
             return Answer()
         bundle, console = Bundle(), job.console
         if measure:
-            bundle.add_trial(measure)
-        declaration = bundle.add_tree(job.declaration, job.recipe, job.package, inputs=not measure)
+            measure = bundle.add_trial(measure, job.declaration.outputs)
+        declaration = bundle.add_tree(
+            job.declaration, job.recipe, job.package, inputs=not measure or isinstance(measure, Rerun)
+        )
         request = Request(Work(declaration, job.recipe, machine.cpu(), measure))
         target = flags.target(declaration.flags)
         kinds = ["QCOM", "CPU"] if target == flags.IR3 else [target or "CPU"]

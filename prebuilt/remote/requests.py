@@ -6,15 +6,15 @@ from prebuilt.machine import Cpu
 from prebuilt.records.built import Built
 from prebuilt.records.recipe import Recipe
 from prebuilt.scan.declaration import Declaration
+from prebuilt.tasks.jits import Measurement
 from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import Measure
 
 
 class Work(NamedTuple):
     declaration: Declaration
     recipe: Recipe
     cpu: Cpu  # the near side's
-    measure: Measure | None = None  # None for a compile
+    measure: Measurement | None = None  # None for a compile
 
 
 class Request(NamedTuple):

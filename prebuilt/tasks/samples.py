@@ -46,12 +46,24 @@ class Compare(NamedTuple):
     actual: Stacks
 
 
+class Outputs(NamedTuple):
+    """What a metadata pickle would say of a model's outputs."""
+
+    first: Label
+    slices: dict[Label, list[int | None]]  # start, stop and step
+
+    @property
+    def cuts(self) -> dict[str, slice]:
+        return {name: slice(*bounds) for name, bounds in self.slices.items()}
+
+
 class Measure(NamedTuple):
     pickle: Path
-    metadata: Path
+    metadata: Path | Outputs
     prepared: Prepared
     repeats: int = 1
     is_baseline: bool = False  # it may be another model, whose outputs cannot be compared: then it is only timed
+    within: Label = ""  # the JIT's place in the pickle
 
 
 class Quantize(NamedTuple):

@@ -1,48 +1,90 @@
 """Runs a saved pickle over a sample set, for its figures and its step times."""
 
 import gc
+import os
+import sys
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import rows
 from prebuilt.qualify.figures import Figures
-from prebuilt.records.built import RanOn
-from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import Measure
-from prebuilt.worker import loading, progress
+from prebuilt.records.built import Place
+from prebuilt.tasks.measuring import Measured, SliceFigures
+from prebuilt.tasks.samples import Measure, Outputs, Prepared
+from prebuilt.worker import compat, loading, progress, saved_jits
+from prebuilt.worker.adreno import stand_in
 from prebuilt.worker.runner import Runner
-from prebuilt.worker.settings import SETTINGS
+
+Result = TypeVar("Result")
+
+
+class Clock:
+    """Keeps the best time of each sample, and the CPU cores that the process had meanwhile."""
+
+    def __init__(self, repeats: int) -> None:
+        self.repeats = repeats
+        self.milliseconds: list[float] = []
+        self.cores = {_cores()}
+
+    def time(self, step: Callable[[], Result]) -> Result:
+        times = []
+        for _ in range(self.repeats):
+            started = time.perf_counter()
+            result = step()
+            times.append(time.perf_counter() - started)
+        self.milliseconds.append(float(f"{min(times) * 1000:.4g}"))
+        self.cores.add(_cores())
+        return result
+
+    def measured(self, slices: dict[str, SliceFigures], errors: list[float | None]) -> Measured:
+        ran_on, twins = stand_in.ran_on()
+        return Measured(slices, errors, self.milliseconds, ran_on, twins, tuple(sorted(self.cores)))
+
+
+def _cores() -> str:
+    """Those that are online and allowed, as taskset spells them. macOS has no affinity."""
+    numbers = sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1))
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
 
 
 def measure(request: Measure) -> Measured:
-    pickle, metadata, prepared, repeats, is_baseline = request
-    inputs, reference = prepared.inputs, prepared.reference
-    assert reference
+    pickle, metadata, prepared, repeats, is_baseline, within = request
     progress.phase("running the baseline" if is_baseline else "running the pickle")
-    described = loading.read_metadata(metadata)
-    slices = described["output_slices"]
-    run = Runner(loading.unpickle(pickle), next(iter(described["output_shapes"])))
-    if missing := run.devices.keys() - inputs.arrays.keys():
+    if isinstance(metadata, Outputs):
+        first_output, slices = metadata.first, metadata.cuts
+    else:
+        described = loading.read_metadata(metadata)
+        first_output, slices = next(iter(described["output_shapes"])), described["output_slices"]
+    run = Runner(saved_jits.at(Place(pickle.name, within), saved_jits.jits_in(pickle)), first_output)
+    if missing := run.devices.keys() - prepared.inputs.arrays.keys():
         raise PrebuiltError(f"it takes {', '.join(missing)}, which the samples lack", "use a latency budget instead")
-    figures, milliseconds = Figures(slices), []
     gc.freeze()
     gc.enable()
+    return over_samples(run, prepared, slices, repeats, is_baseline)
+
+
+def over_samples(
+    run: Runner, prepared: Prepared, slices: dict[str, slice], repeats: int = 1, is_baseline: bool = False
+) -> Measured:
+    inputs, reference = prepared.inputs, prepared.reference
+    assert reference
+    formats = {str(name): dtype.fmt for name, (_, dtype, _) in compat.expected_inputs(run.jit.captured).items()}
+    figures, clock = Figures(slices), Clock(repeats)
     for done, index in enumerate(prepared.order):
         progress.detail(f"{done + 1} of {len(prepared.order)}")
-        run.feed(rows.read(inputs.folder, {name: inputs.arrays[name] for name in run.devices}, index))
+        sample = rows.read(inputs.folder, {name: inputs.arrays[name] for name in formats}, index)
+        run.feed({name: array.astype(formats[name], copy=False) for name, array in sample.items()})
         if not done:
             run.step()  # the first call loads the kernels
-        times = []
-        for _ in range(repeats):
-            started = time.perf_counter()
-            actual = run.step()
-            times.append(time.perf_counter() - started)
-        milliseconds.append(float(f"{min(times) * 1000:.4g}"))
+        actual = clock.time(run.step)
         try:
             figures.add(actual, rows.read(*reference, index))
         except PrebuiltError:
             if not is_baseline:
                 raise
             figures.worst.append(None)
-    ran_on = RanOn.CPU_TWINS if SETTINGS.stand_in else RanOn.TARGET
-    return Measured(figures.columns, figures.worst, milliseconds, ran_on)
+    return clock.measured(figures.columns, figures.worst)

@@ -9,6 +9,7 @@ from types import CodeType
 
 from prebuilt.storage import cache
 from prebuilt.worker import compat, hooks, lowering
+from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
 
@@ -19,6 +20,7 @@ def install() -> None:
     compat.respell_flags(SETTINGS.tinygrad)
     hooks.pin_tinygrad(SETTINGS.tinygrad)
     lowering.install()
+    watching.install()
     if SETTINGS.stand_in:
         from prebuilt.worker.adreno import stand_in
 

@@ -1,0 +1,63 @@
+"""Runs a command under the observer, and replays every JIT that it saved."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from prebuilt.children.job import Job
+from prebuilt.protocol import JIT_NOTES
+from prebuilt.storage import files
+from prebuilt.tasks.jits import REPLAY, Replay, Replayed
+
+_JIT_CLASS, _BLOCK = b"CapturedJit", 1 << 20
+_WHAT = "the replay check"
+
+
+def holds_jit(path: files.StrPath) -> bool:
+    """Every form of pickle spells out the classes that it needs."""
+    with files.open_joined(path) as file:
+        tail = b""
+        while block := file.read(_BLOCK):
+            if _JIT_CLASS in (tail := tail[-len(_JIT_CLASS) :] + block):
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def observing(job: Job) -> Iterator[Path]:
+    """Scripts that start meanwhile leave their notes in the folder yielded."""
+    (notes := job.stage.path / JIT_NOTES).mkdir()
+    try:
+        yield notes
+    finally:
+        shutil.rmtree(notes, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def started(job: Job, folder: Path, notes: Path) -> Iterator[Callable[[], Replayed]]:
+    """The call yielded replays the outputs in `folder`. Its first process starts now, beside the command."""
+    outputs = [folder / name for name in job.declaration.outputs]
+    if not job.package:
+        yield lambda: _unchecked([path for path in outputs if holds_jit(path)], "the build declares no tinygrad")
+        return
+
+    def replay() -> Replayed:
+        if not (count := sum(map(holds_jit, outputs))):
+            reason = "the command pickled a JIT, but wrote it in no form that loads as a pickle"
+            return _unchecked(outputs[:1] if any(notes.iterdir()) else [], reason)
+        parts = [first(), *(job.child.task(_WHAT, REPLAY, Replay(outputs, n, notes)) for n in range(1, count))]
+        return Replayed(
+            [place for part in parts for place in part.checked],
+            {place: reason for part in parts for place, reason in part.unchecked.items()},
+            [model for part in parts for model in part.models],
+            [step for part in parts for step in part.steps],
+            {place: count for part in parts for place, count in part.kernels.items()},
+        )
+
+    with job.child.started(_WHAT, REPLAY, Replay(outputs, 0, notes)) as first:
+        yield replay
+
+
+def _unchecked(outputs: list[Path], reason: str) -> Replayed:
+    return Replayed([], {path.name: reason for path in outputs}, [], [], {})

@@ -1,0 +1,69 @@
+"""The tasks that check and measure the JITs which a command has saved."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.records.built import Place
+from prebuilt.storage.typed import Label
+from prebuilt.tasks import Task
+from prebuilt.tasks.measuring import Measured, Step
+from prebuilt.tasks.samples import Measure, Outputs, Prepared
+
+RERUN = "rerun.json"  # among the notes, a Rerun for the script's process
+MEASURED = ".measured"  # ends the name of each RunnerMeasured that comes back
+
+
+class ModelSeen(NamedTuple):
+    """An ONNX model that a JIT runs."""
+
+    digest: str  # empty if it was not read from a file
+    shapes: dict[Label, tuple[int, ...]]  # of the inputs that the script gave it
+    is_whole: bool = False  # the JIT is this model and nothing more
+    place: Place | None = None  # of the JIT, once it is saved
+
+
+class Replay(NamedTuple):
+    outputs: list[Path]
+    number: int  # counts those that hold a JIT: each is loaded in a process of its own
+    notes: Path
+
+
+class Replayed(NamedTuple):
+    checked: list[Place]
+    unchecked: dict[Label, Label]  # the reason, by place
+    models: list[ModelSeen]
+    steps: list[Step]
+    kernels: dict[Label, int]
+
+
+class ModelSamples(NamedTuple):
+    digest: str
+    outputs: Outputs
+    prepared: Prepared
+
+
+class Rerun(NamedTuple):
+    """Run the command again, give the samples to its script's own OnnxRunners, and replay the saved JITs."""
+
+    folder: Path  # holds the outputs to replay
+    models: dict[str, ModelSamples]
+
+
+class RunnerMeasured(NamedTuple):
+    model: str
+    measured: Measured | None = None
+    fault: Label = ""
+
+
+class Time(NamedTuple):
+    folder: Path
+    steps: tuple[Step, ...]
+    samples: int
+    repeats: int
+
+
+Measurement = Measure | Rerun | Time
+
+REPLAY = Task("jits.replay.replay", Replay, Replayed)
+OUTPUTS = Task("jits.outputs.read", Path, Outputs)
+TIME = Task("jits.timing.time_steps", Time, Measured)

@@ -1,0 +1,246 @@
+"""Takes note of each JIT that a script captures and pickles, and of the ONNX models that it runs.
+
+It only reads. A tensor that it made, or a kernel that it lowered, would change the numbers in the script's pickles.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tinygrad.dtype import dtypes
+from tinygrad.helpers import ContextVar
+from tinygrad.tensor import Tensor
+
+from prebuilt.tasks.measuring import Input
+from prebuilt.worker import saved_jits
+from prebuilt.worker.jits import calls, notes
+from prebuilt.worker.jits.bindings import Bindings
+
+Settings = dict[str, Any]  # of tinygrad's context variables
+
+
+class SeenCall(NamedTuple):
+    call: calls.Call
+    inputs: list[bytearray | None]
+    results: dict[str, tuple[str, bytearray]]  # the format and bytes of those that fill a buffer
+
+
+class Fed(NamedTuple):
+    """An input as the script gave it to a model."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    device: str
+
+
+class ModelRun(NamedTuple):
+    runner: Any
+    path: str  # empty if the model was not read from a file
+    inputs: dict[str, Fed]
+    settings: Settings
+
+
+class Capture(NamedTuple):
+    at: int
+    code: Any
+    inputs: tuple[Input, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class SeenJit:
+    function: Callable[..., Any]
+    bindings: list[Bindings] = dataclasses.field(default_factory=list)  # before each of these two calls
+    first: SeenCall | None = None  # tinygrad makes a JIT's first call without the JIT
+    capture: SeenCall | None = None
+    settings: Settings = dataclasses.field(default_factory=dict)
+    expected: list[calls.Expected] = dataclasses.field(default_factory=list)
+    models: list[ModelRun] = dataclasses.field(default_factory=list)
+    is_model: bool = False  # it takes just one model's inputs, by their names, and returns its first output
+    obstacle: str = ""  # why it cannot be checked
+    captured_at: int = 0  # this and `pickled_at` count the calls of all JITs
+    pickled_at: int = 0
+    marks: set[notes.Mark] = dataclasses.field(default_factory=set)
+
+
+class Observer:
+    def __init__(self, finish: Callable[[Observer], None]) -> None:
+        self.calls = 0
+        self.pickled: list[SeenJit] = []
+        self.captures: list[Capture] = []
+        self._finish, self._pid = finish, 0
+        self._by_jit: weakref.WeakKeyDictionary[Any, SeenJit] = weakref.WeakKeyDictionary()
+        self._by_capture: dict[int, SeenJit] = {}
+        self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._capturing: SeenJit | None = None
+        self._model_ends: tuple[dict[str, Any], Any] | None = None  # the last model's inputs and first output
+        self._is_finished = False
+
+    def watch_jits(self) -> None:
+        jit_class, capture_class = saved_jits.classes()
+        call, reduce = jit_class.__call__, capture_class.__reduce__
+
+        def observed_call(jit: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._is_finished:
+                return call(jit, *args, **kwargs)
+            self.calls += 1
+            if jit.cnt > 1 or jit.fxn is None:
+                return call(jit, *args, **kwargs)
+            return self._early_call(jit, lambda: call(jit, *args, **kwargs))
+
+        def observed_reduce(captured: Any) -> Any:
+            if seen := self._by_capture.get(id(captured)):
+                self._note_pickling(seen, captured)
+            return reduce(captured)
+
+        jit_class.__call__, capture_class.__reduce__ = observed_call, observed_reduce
+
+    def _early_call(self, jit: Any, call: Callable[[], Any]) -> Any:
+        """The plain call or the capturing one. The arguments are read inside, where tinygrad has realised them."""
+        function, is_capture, made = jit.fxn, jit.cnt == 1, []
+        if not is_capture or jit not in self._by_jit:
+            self._by_jit[jit] = SeenJit(function)
+        seen = self._by_jit[jit]
+        seen.bindings.append(Bindings(function))
+        if _pickles_no_counts(jit):
+            seen.bindings[-1].keep()
+
+        def reading_arguments(*args: Any, **kwargs: Any) -> Any:
+            with _noting_obstacles(seen if is_capture else None):
+                described, tensors = calls.describe(args, kwargs)
+                made.append(SeenCall(described, [calls.contents(tensor) for tensor in tensors], {}))
+            given = _sources(kwargs)
+            result = function(*args, **kwargs)
+            if is_capture and not args and len(seen.models) == 1 and isinstance(result, Tensor):
+                seen.is_model = self._model_ends == (given, _source(result))
+            self._model_ends = None
+            return result
+
+        jit.fxn, outer, self._capturing = reading_arguments, self._capturing, seen if is_capture else self._capturing
+        try:
+            result = call()
+        finally:
+            jit.fxn, self._capturing = function, outer
+        with _noting_obstacles(seen if is_capture else None):
+            if jit.captured is not None:
+                self._note_capture(seen, jit.captured, made[0] if made else None)
+            elif made:
+                seen.first = made[0]._replace(results=_whole_results(result))
+        return result
+
+    def _note_capture(self, seen: SeenJit, captured: Any, call: SeenCall | None) -> None:
+        self._by_capture[id(captured)] = seen
+        weakref.finalize(captured, self._by_capture.pop, id(captured)).atexit = False
+        seen.capture, seen.settings, seen.captured_at = call, _settings(), self.calls
+        if call:
+            self.captures.append(Capture(self.calls, code_of(seen.function), call.call.inputs))
+        seen.expected = calls.expected_by(captured)
+        if any(each.variables for each in seen.expected):
+            raise calls.Unrepeatable("an argument of it depends on a symbolic variable")
+
+    def _note_pickling(self, seen: SeenJit, captured: Any) -> None:
+        seen.pickled_at = self.calls
+        for bindings in seen.bindings:
+            bindings.keep()
+        with _noting_obstacles(seen):
+            seen.marks.add(notes.mark_of(captured))
+        if seen not in self.pickled:
+            self.pickled.append(seen)
+        # Handlers run last first, so this one finds the script's temporary files and tinygrad's devices still there.
+        atexit.unregister(self.finish)
+        atexit.register(self.finish)
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            os._exit = functools.partial(self._leave, os._exit)  # as multiprocessing's children do
+
+    def _leave(self, leave: Callable[[int], Any], status: int) -> Any:
+        if not status:
+            self.finish()
+        return leave(status)
+
+    def finish(self) -> None:
+        has_failed = hasattr(sys, "last_value")
+        if self._pid == os.getpid() and not self._is_finished and not has_failed:
+            self._is_finished = True
+            with contextlib.redirect_stdout(sys.stderr):  # a script's standard output may be its pickle
+                self._finish(self)
+
+    def watch_models(self, module: Any) -> None:
+        runner_class = module.OnnxRunner
+        initialise, call = runner_class.__init__, runner_class.__call__
+
+        @functools.wraps(initialise)
+        def observed_init(runner: Any, model_path: Any, *args: Any, **kwargs: Any) -> None:
+            initialise(runner, model_path, *args, **kwargs)
+            self._paths[runner] = os.path.abspath(model_path) if isinstance(model_path, str | os.PathLike) else ""
+
+        @functools.wraps(call)
+        def observed_call(runner: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            seen = self._capturing
+            outputs = call(runner, inputs, *args, **kwargs)
+            if seen and runner in self._paths:  # the branch of an If is a runner too, made otherwise
+                with _noting_obstacles(seen):
+                    fed = {name: _fed(inputs[name], spec) for name, spec in runner.graph_inputs.items()}
+                    seen.models.append(ModelRun(runner, self._paths[runner], fed, _settings()))
+                    self._model_ends = _sources(inputs), _source(next(iter(outputs.values())))
+            return outputs
+
+        runner_class.__init__, runner_class.__call__ = observed_init, observed_call
+
+
+def code_of(function: Any) -> Any:
+    """The same for all the closures of one `def`."""
+    return getattr(getattr(function, "func", function), "__code__", type(function))
+
+
+def _pickles_no_counts(jit: Any) -> bool:
+    """Before 0.13 a JIT holds bare buffers, and their pickles tell whether a tensor still refers to them."""
+    return hasattr(jit, "add_linear")
+
+
+def _settings() -> Settings:
+    return {name: variable.value for name, variable in ContextVar._cache.items() if name != "DEBUG"}
+
+
+def _fed(value: Any, declared: Any) -> Fed:
+    if isinstance(value, Tensor):
+        return Fed(tuple(value.shape), value.dtype, value.device)
+    return Fed(tuple(getattr(value, "shape", declared.shape)), declared.dtype, "")
+
+
+def _source(value: Any) -> Any:
+    """What a tensor is computed from, if moves between devices and casts between floats do not count."""
+    uop = getattr(value, "uop", None)
+    while uop is not None and (uop.op.name in ("COPY", "CONTIGUOUS") or _is_float_cast(uop)):
+        uop = uop.src[0]
+    return uop
+
+
+def _is_float_cast(uop: Any) -> bool:
+    return uop.op.name == "CAST" and all(dtypes.is_float(each.dtype) for each in (uop, uop.src[0]))
+
+
+def _sources(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _source(value) for name, value in values.items()}
+
+
+def _whole_results(result: Any) -> dict[str, tuple[str, bytearray]]:
+    whole = {name: each for name, each in calls.returned(result).items() if each.dtype.fmt and calls.is_whole(each)}
+    return {name: (each.dtype.fmt, data) for name, each in whole.items() if (data := calls.contents(each))}
+
+
+@contextlib.contextmanager
+def _noting_obstacles(seen: SeenJit | None) -> Iterator[None]:
+    """Whatever goes wrong in the observer, the script goes on."""
+    try:
+        yield
+    except Exception as error:
+        if seen:
+            seen.obstacle = notes.reason(error)

@@ -1,0 +1,124 @@
+"""The replay check of a command: in a fresh process, does each saved JIT compute what its plain function did?"""
+
+import itertools
+import os
+import traceback
+from typing import Any
+
+import numpy as np
+from tinygrad import Device
+from tinygrad.engine import jit as tinygrad_jit
+from tinygrad.uop.ops import UOp
+
+from prebuilt.children.replaying import holds_jit
+from prebuilt.errors import PrebuiltError
+from prebuilt.records.built import Place
+from prebuilt.tasks.jits import Replay, Replayed
+from prebuilt.tasks.measuring import Step
+from prebuilt.worker import loading, progress, saved_jits
+from prebuilt.worker.jits import calls, notes, values
+from prebuilt.worker.jits.notes import Note
+
+_REFUSAL: type[Exception] = getattr(tinygrad_jit, "JitError", AssertionError)
+_FAR = 1 << 30  # tensors numbered from here share no buffer with the pickle's
+_NOT_SEEN = "the command did not capture it, so its plain function is not known"
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def get_ready() -> None:
+    if os.environ.get("DEV", "").startswith("CPU"):  # a GPU may admit one process at a time
+        Device.default.synchronize()
+
+
+def replay(request: Replay) -> Replayed:
+    progress.phase("replay check")
+    pickles = [path for path in request.outputs if holds_jit(path)]
+    path = pickles[request.number]
+    try:
+        jits = saved_jits.jits_in(path)
+    except PrebuiltError as error:
+        progress.notice(f"{path.name}: {error.cause}")
+        return Replayed([], {path.name: "it does not load outside the script that wrote it"}, [], [], {})
+    UOp.unique_num = itertools.count(_FAR)
+    known = notes.read_all(request.notes)
+    marks = {place: notes.mark_of(jit.captured) for place, jit in jits.items()}
+    spare = [note for note in known if len(pickles) == 1 and note.marks.isdisjoint(marks.values())]
+    result, matched = Replayed([], {}, [], [], {}), set[int]()
+    for place, mark in marks.items():
+        result.kernels[str(place) if len(pickles) > 1 else place.within] = len(mark.kernels)
+        candidates = [note for note in known if mark in note.marks]
+        if len(candidates) == list(marks.values()).count(mark):  # one each, so none may have another's weights
+            candidates = [note for note in candidates if id(note) not in matched]
+        # With no note of its own, it may be a JIT that lost or gained a kernel after it was first pickled.
+        candidates = candidates or [note for note in spare if any(mark.inputs == each.inputs for each in note.marks)]
+        try:
+            note = _check(place, jits[place], candidates)
+        except calls.Unrepeatable as obstacle:
+            result.unchecked[str(place)] = str(obstacle)
+            models = (model for note in candidates for model in note.models)
+            result.models.extend(model._replace(place=place) for model in models)
+        else:
+            matched.add(id(note))
+            result.checked.append(place)
+            result.models.extend(model._replace(place=place) for model in note.models)
+            if note.models and note.call:
+                result.steps.append(Step(place, note.call.inputs))
+    return result
+
+
+def _check(place: Place, jit: Any, candidates: list[Note]) -> Note:
+    """JITs that differ in their weights alone have one mark, and then it must match one of their functions."""
+    if not candidates:
+        raise calls.Unrepeatable(_NOT_SEEN)
+    loading.check_launches(jit.captured)
+    doubts, mismatches = [], []
+    for note in candidates:
+        try:
+            _hold_to(note, place, jit)
+            return note
+        except calls.Unrepeatable as obstacle:
+            doubts.append(str(obstacle))
+        except _Mismatch as mismatch:
+            mismatches.append(str(mismatch))
+            if note.doubt or (note.has_state and len(candidates) > 1):
+                doubts.append(note.doubt or "it keeps state of its own, and cannot be told from another JIT")
+    if doubts:
+        raise calls.Unrepeatable(doubts[0])
+    raise PrebuiltError(
+        f"{place} does not compute what its plain function does: {mismatches[0]}",
+        "look for a value that the JIT froze at capture, or try other flags or another tinygrad",
+    )
+
+
+def _hold_to(note: Note, place: Place, jit: Any) -> None:
+    if not (call := note.call):
+        raise calls.Unrepeatable(note.obstacle)
+
+    def run(inputs: list[Any]) -> dict[str, Any]:
+        try:
+            return values.read(call.run(jit, call.tensors(inputs, calls.expected_by(jit.captured))))
+        except _REFUSAL as error:
+            traceback.print_exc()
+            raise calls.Unrepeatable("it refused arguments like those that it was captured with") from error
+
+    # A call on other tensors goes first, so that whatever the JIT wrongly keeps from call to call shows.
+    on_own = {} if note.has_state else run((note.own or note.cases[0]).inputs)
+    for case in note.cases:
+        actual = run(case.inputs)
+        if fault := values.difference(actual, case.expected, values.LOOSE if note.is_tuned else values.EXACT):
+            raise _Mismatch(fault)
+    if empty := values.all_nan(actual):
+        if empty[0] in values.all_nan(on_own or actual):
+            raise PrebuiltError(
+                f"{place} gives nothing but NaN as its {empty[0]}, and so does its plain function",
+                "check the script and the weights, and try FLOAT16=0 if it is set",
+            )
+        raise calls.Unrepeatable(f"its {empty[0]} is all NaN on inputs other than the script's")
+    if on_own and note.own and values.difference(on_own, note.own.expected, values.LOOSE):
+        raise calls.Unrepeatable(notes.CHANGED)
+    for name, array in actual.items():
+        if array.dtype.kind == "f" and (count := np.count_nonzero(np.isnan(array))):
+            progress.notice(f"{place}: {count} values of its {name} are NaN, as its plain function's are")

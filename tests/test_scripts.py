@@ -1,0 +1,177 @@
+"""The replay check of a PrebuiltCommand, on real tinygrad."""
+
+import host_scripts
+import models
+import numpy as np
+import pytest
+
+from prebuilt.children.replaying import holds_jit
+from prebuilt.records import check_file
+from prebuilt.tasks.measuring import Input
+from prebuilt.worker.jits import values
+
+COMMAND = "env.PrebuiltCommand('models/step.pkl', ['make.py', 'fault.txt'], %r)"
+PLACE = "step.pkl[(1928, 1208)][0]"
+
+
+def built_of(tree):
+    return check_file.in_folder(tree / "models").get("step").built
+
+
+def declare(tree, script, command="python3 $SOURCE $TARGET"):
+    tree.write("make.py", script)
+    tree.write("fault.txt", "none")
+    tree.declare(COMMAND % command)
+    return tree
+
+
+@pytest.fixture(scope="session")
+def queue_original(new_tree):
+    tree = declare(new_tree(), host_scripts.QUEUE)
+    assert f"replayed {PLACE}" in tree.scons()
+    return tree
+
+
+@pytest.fixture
+def queue(new_tree, queue_original):
+    return new_tree(queue_original)
+
+
+def test_a_right_jit_is_recorded_as_replayed(queue):
+    assert "not checked" not in queue.prebuilt("verify")
+    assert built_of(queue).checks == ("outputs whole", "replay")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("zeroed weight", "its result[0] is up to"),
+        ("frozen input", "its result[0] is up to"),
+        ("wrong state update", "its argument 0 is up to"),
+        pytest.param("NaN", "gives nothing but NaN as its result[0]", marks=pytest.mark.slow),
+    ],
+)
+def test_a_wrong_jit_is_refused_and_the_old_files_stay(queue, fault, message):
+    queue.write("fault.txt", fault)
+    output = queue.refused()
+    assert PLACE in output and message in output
+
+
+@pytest.mark.slow
+def test_every_jit_is_replayed_and_the_bytes_are_the_scripts_own(tree):
+    """The first run is not observed, since its folder for notes is away."""
+    notes = "`dirname $TARGET`/../jits"
+    alone = f"mv {notes} {notes}.off; python3 $SOURCE ~/alone.pkl; mv {notes}.off {notes}"
+    declare(tree, host_scripts.VARIETY, f"python3 $SOURCE ~/warm.pkl && {alone} && python3 $SOURCE $TARGET")
+    output = tree.scons()
+    places = ["['left']", "['right']", "['into']", "['state']", "['more'][0]", "['more'][1].log", "['more'][2]"]
+    assert f"replayed {', '.join(f'step.pkl{place}' for place in places)}\n" in output
+    assert (tree / "models/step.pkl").read_bytes() == (tree.home / "alone.pkl").read_bytes()
+
+
+TWO = """
+one = lambda: ((noise(64),), {})
+weights = [noise(64), noise(64)]
+jits = [captured(lambda x, w=w: (x * w).realize(), one) for w in weights]
+"""
+
+
+@pytest.mark.slow
+def test_a_jit_with_its_neighbours_weights_is_refused(tree):
+    swap = "open(sys.argv[1], 'wb').write(pickle.dumps(jits).replace(*(w.numpy().tobytes() for w in weights[::-1])))"
+    declare(tree, host_scripts.PRELUDE + TWO + swap)
+    assert "step.pkl[1] does not compute what its plain function does" in tree.scons(status=2)
+
+
+@pytest.mark.slow
+def test_out_of_band_pickles_standard_output_and_a_hard_exit(tree):
+    ending = """
+buffers = []
+opcodes = pickle.dumps(jits, 5, buffer_callback=buffers.append)
+for part in (opcodes, *(bytes(each.raw()) for each in buffers)):
+    sys.stdout.buffer.write(len(part).to_bytes(8, "little") + part)
+sys.stdout.flush()
+import os; os._exit(0)
+"""
+    declare(tree, host_scripts.PRELUDE + TWO + ending, "python3 $SOURCE > $TARGET")
+    assert "replayed step.pkl[0], step.pkl[1]" in tree.scons()
+
+
+@pytest.mark.slow
+def test_what_cannot_be_checked_is_named_and_builds_but_is_not_for_production(queue):
+    queue.write("foreign.pkl", (queue / "models/step.pkl").read_bytes())
+    script = """
+from tinygrad import Variable
+class Model:
+    def __call__(self, x): return (x * self.weight).realize()
+model, jits = Model(), {}
+for name in ("earlier", "later"):
+    model.weight = noise(8)
+    jits[name] = captured(model, lambda: ((noise(8),), {}))
+size = Variable("size", 1, 8)
+jits["symbolic"] = captured(lambda x, n: x[:n].sum().realize(), lambda: ((noise(8), size.bind(3)), {}))
+save(jits | {"foreign": pickle.load(open("foreign.pkl", "rb"))[1928, 1208][0]})
+"""
+    queue.write("make.py", host_scripts.PRELUDE + script)
+    queue.declare(COMMAND.replace("fault.txt", "foreign.pkl") % "python3 $SOURCE $TARGET")
+    reasons = {
+        "step.pkl['earlier']": "the script changed what its function computes, after the first call",
+        "step.pkl['symbolic']": "it takes a symbolic variable",
+        "step.pkl['foreign']": "the command did not capture it, so its plain function is not known",
+    }
+    built = queue.scons()
+    assert "replayed step.pkl['later']\n" in built
+    assert built_of(queue).unchecked_jits == reasons
+    shown = built, queue.prebuilt("verify"), queue.prebuilt("package", "--production", "--out=r.tar.gz", status=1)
+    assert all(place in output and reason in output for place, reason in reasons.items() for output in shown)
+
+
+@pytest.mark.slow
+def test_an_onnx_offset_that_the_runner_remembers_is_a_frozen_input(tree):
+    script = """
+from tinygrad.nn.onnx import OnnxRunner
+runner = OnnxRunner("m.onnx")
+k = lambda: Tensor(np.zeros(1, np.int64)).realize()
+save(captured(lambda **inputs: runner(inputs)["y"], lambda: ((), {"x": noise(4, 4), "k": k()})))
+"""
+    tree.write("m.onnx", models.offset_by_input())
+    declare(tree, host_scripts.PRELUDE + script).declare(
+        COMMAND.replace("fault.txt", "m.onnx") % "python3 $SOURCE $TARGET"
+    )
+    assert "does not compute what its plain function does" in tree.scons(status=2)
+
+
+@pytest.mark.parametrize(
+    "captured",
+    [np.zeros(4, "f"), np.full(1, 3, "f"), np.array([1, 2], "e"), np.zeros(1, "?"), np.array([7], "q"), None],
+)
+def test_new_inputs_differ_from_the_captured_and_keep_their_sign(captured):
+    like = np.zeros(2, "B") if captured is None else captured
+    each = Input("x", like.shape, like.size, like.dtype.char, "CPU")
+    for seed in range(20):
+        made = values.other_than(each, captured, np.random.default_rng(seed))
+        assert made.dtype == like.dtype and made.min() >= 0 and not np.array_equal(made, captured)
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "fault"),
+    [
+        ([1, -np.inf, np.nan], [1, -np.inf, np.nan], ""),
+        ([1.00001, 2], [1.0, 2], ""),
+        ([np.nan, 2], [1.0, 2], "holds NaN or infinity"),
+        ([1, np.inf], [1, -np.inf], "lacks a NaN or infinity"),
+        ([0.501, 1e4], [0.5, 1e4], "is up to 0.001 away"),
+        ([1, 2], [1, 3], "in 1 of 2 values"),
+        ([1.0], [1.0, 2], "is float64 (1,)"),
+    ],
+)
+def test_comparison(got, wanted, fault):
+    found = values.difference({"result": np.array(got)}, {"result": np.array(wanted)}, values.EXACT)
+    assert fault in found and bool(found) == bool(fault)
+
+
+def test_a_jit_is_found_across_the_blocks_of_a_file(tmp_path):
+    (path := tmp_path / "a.pkl").write_bytes(bytes(2**20 - 4) + b"CapturedJit")
+    assert holds_jit(path)
+    path.write_bytes(bytes(2**20 - 4) + b"Captured")
+    assert not holds_jit(path)
