@@ -10,7 +10,8 @@ from prebuilt.version import VERSION
 COMMANDS = {
     "verify": "check committed pickles against their records",
     "inspect": "say what is in a pickle",
-    "init": "wire an openpilot tree up",
+    "diff": "say what changed in the records between two revisions, trees or archives",
+    "init": "switch an openpilot tree over",
     "adopt": "upgrade old records, or record pickles built by hand",
     "qualify": "measure a model against onnxruntime, or against the released build",
     "samples": "make or verify a sample set",

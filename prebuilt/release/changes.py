@@ -1,0 +1,150 @@
+"""What differs between two sets of records. It reads JSON files and sizes, and never opens a pickle's code."""
+
+import enum
+import json
+import os
+import re
+import statistics
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.qualify import agreement, receipts
+from prebuilt.records import check_file, recipe
+from prebuilt.records.record import AnyRecord, ReceiptKind, Record
+from prebuilt.storage import files
+
+Value = str | int | float
+
+
+class Part(enum.StrEnum):
+    """In the order that a reviewer wants them."""
+
+    CHECKPOINT = "checkpoint"
+    TINYGRAD_COMMIT = "tinygrad commit"
+    FLAG = "flag"
+    SETTING = "setting"
+    INPUT = "input"
+    TINYGRAD_FILE = "tinygrad file"
+    OLD_SIGNATURE = "old signature"
+    OUTPUT = "output"
+    SIZE = "size"
+    KERNELS = "kernels"
+    BUILT = "built"
+    RECEIPT = "receipt"
+    ERROR = "error"
+    STEP_TIME = "step time"
+
+
+class Status(enum.StrEnum):
+    ADDED = "added"
+    REMOVED = "removed"
+    CHANGED = "changed"
+    UNCHANGED = "unchanged"
+
+
+class Place(NamedTuple):
+    folder: str
+    name: str
+
+
+class Change(NamedTuple):
+    part: Part
+    name: str
+    before: Value | None
+    after: Value | None
+
+
+class Difference(NamedTuple):
+    place: Place
+    status: Status
+    changes: list[Change]
+
+
+Traits = dict[tuple[Part, str], Value]  # all that is compared of one record
+_Trait = tuple[Part, str, Value | None]
+
+
+def read(root: Path) -> dict[Place, Traits]:
+    found = {}
+    for path in check_file.find(str(root)):
+        folder = os.path.dirname(path)
+        for record in check_file.CheckFile(path).records():
+            traits = {(part, name): value for part, name, value in _traits(record, folder) if value is not None}
+            found[Place(os.path.relpath(folder or os.curdir, root), record.name)] = traits
+    return found
+
+
+def compare(before: Mapping[Place, Traits], after: Mapping[Place, Traits]) -> list[Difference]:
+    differences = []
+    for place in sorted(before.keys() | after.keys()):
+        old, new = before.get(place, {}), after.get(place, {})
+        changes = [Change(*key, old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)]
+        changes.sort(key=lambda change: list(Part).index(change.part))
+        if place not in before:
+            status = Status.ADDED
+        elif place not in after:
+            status = Status.REMOVED
+        else:
+            status = Status.CHANGED if changes else Status.UNCHANGED
+        differences.append(Difference(place, status, changes))
+    return differences
+
+
+def _each(part: Part, values: Mapping[str, Value]) -> Iterator[_Trait]:
+    return ((part, name, value) for name, value in values.items())
+
+
+def _traits(record: AnyRecord, folder: str) -> Iterator[_Trait]:
+    for name, digest in record.outputs.items():
+        yield Part.OUTPUT, name, digest
+        yield Part.SIZE, name, _size(os.path.join(folder, name))
+    if not isinstance(record, Record):
+        yield Part.OLD_SIGNATURE, "", record.signature
+        return
+    built = record.built
+    yield from _each(Part.FLAG, record.recipe.get("flags", {}))
+    yield from _each(Part.INPUT, recipe.inputs(record.recipe))
+    yield from _each(Part.TINYGRAD_FILE, recipe.tinygrad_files(record.recipe))
+    for name, setting in recipe.without_digests(record.recipe).items():
+        if name not in ("flags", "outputs"):
+            yield Part.SETTING, name, setting if isinstance(setting, str) else json.dumps(setting, sort_keys=True)
+    yield from _each(Part.KERNELS, built.kernels)
+    yield Part.BUILT, "checks", ", ".join(built.checks) or None
+    yield Part.BUILT, "ran on", built.ran_on
+    yield Part.BUILT, "adopted", built.adopted
+    if built.agreement:
+        yield from ((Part.ERROR, name, worst.get("error")) for name, worst in built.agreement.worst.items())
+    yield from _measurements(record, folder)
+
+
+def _size(path: str) -> int | None:
+    try:
+        return sum(map(_size_of_part, files.parts(path)))
+    except (PrebuiltError, FileNotFoundError):
+        return None
+
+
+def _size_of_part(path: str) -> int:
+    """A Git LFS pointer gives the size of what it stands for."""
+    with open(path, "rb") as file:
+        start = file.read(files.POINTER_BYTES + 1)
+    stated = re.search(rb"^size (\d+)", start, re.MULTILINE) if files.pointer_oid(start) else None
+    return int(stated[1]) if stated else os.path.getsize(path)
+
+
+def _measurements(record: Record, folder: str) -> Iterator[_Trait]:
+    for kind, pin in sorted(record.receipts.items()):
+        path = os.path.join(folder, pin.file)
+        receipt = receipts.read(path) if os.path.isfile(path) else None
+        if not receipt or receipt.digest != pin.sha256:
+            yield Part.RECEIPT, pin.file, "missing, or not the recorded one"
+            continue
+        samples = f"{receipt.samples.count} {'synthetic' if receipt.samples.synthetic else 'real'} samples"
+        yield Part.RECEIPT, pin.file, f"{samples} ({receipt.samples.digest[:12]}), run on {receipt.ran_on.place}"
+        if kind is ReceiptKind.AGREEMENT or ReceiptKind.AGREEMENT not in record.receipts:
+            for row in agreement.rows(receipt.comparison):
+                yield Part.ERROR, row.name, row.error if row.error < float("inf") else "not finite"
+        if receipt.candidate and receipt.candidate.milliseconds:
+            yield Part.STEP_TIME, "median", statistics.median(receipt.candidate.milliseconds)
