@@ -25,7 +25,8 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
     """Unpickle a recorded output, or raise IntegrityError.
 
     Its bytes, the tinygrad imported, and the device and renderer selected must be the recorded ones.
-    `device`, spelled as DEV is, names the device where it is not tinygrad's default.
+    `device`, spelled as DEV is, takes the place of DEV. With neither, the record's own device is accepted.
+    The result shares no buffer with any other pickle or tensor of the process.
     """
     from prebuilt import runtime
 

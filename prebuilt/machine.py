@@ -27,9 +27,14 @@ def is_device() -> bool:
     return os.path.exists(DEVICE_MARKER)
 
 
+def is_promised(device: str) -> bool:
+    """Whether the user has said that this GPU is here."""
+    return device in os.environ.get("PREBUILT_DEVICES", "").upper().split(",")
+
+
 def has_gpu(device: str) -> bool:
     """True also where there is no way to tell: the compile itself will then say."""
-    if device in os.environ.get("PREBUILT_DEVICES", "").upper().split(","):
+    if is_promised(device):
         return True
     if device == "METAL":
         return sys.platform == "darwin"

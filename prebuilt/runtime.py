@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 import warnings
 from collections.abc import Iterator
 
@@ -13,8 +14,8 @@ from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
 from prebuilt.scan import tinygrad_tree
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import digests, files, pickles
-from prebuilt.worker import compat
+from prebuilt.storage import cache, digests, files, pickles
+from prebuilt.worker import devices, unpickling
 
 
 def load(path: files.StrPath, device: str | None = None) -> object:
@@ -22,8 +23,10 @@ def load(path: files.StrPath, device: str | None = None) -> object:
         found, record, data = _checked(os.path.abspath(path), device)
     if isinstance(record, LegacyRecord):
         warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
+    file = io.BytesIO(data)
     try:
-        return pickles.load(io.BytesIO(data))
+        target = record.target or pickles.survey(file)  # a command need not have named its device
+        return unpickling.Loader(file, target.partition(":")[0]).ready_to_run()
     except Exception as error:
         raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
 
@@ -52,7 +55,7 @@ def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
     """The bytes that were hashed are the bytes that get unpickled."""
     first = _record_of(path)
     is_plain = first and (not first.target or os.path.basename(path) == f"{first.name}_metadata.pkl")
-    selected = "" if is_plain else device or compat.selected_device()
+    selected = "" if is_plain else device or devices.chosen()
     path, record = _choose(path, first, flags.target({"DEV": selected}))
     parts = _parts(path)
     with files.open_parts(parts) as file:
@@ -62,8 +65,9 @@ def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
     with ThreadPoolExecutor(1) as other_core:
         digest = other_core.submit(digests.sha256, data)
         present = _recorded_recipe(record)
-        if selected and record.target:
-            _require_device(path, record, selected)
+        if record.target and not is_plain:
+            _provide_clang()
+            _require_device(path, record, selected, is_argument=bool(device))
             if "tinygrad" in present:
                 present = _with_imported_tinygrad(present)
     _judge(path, record, digest.result(), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
@@ -88,15 +92,23 @@ def _listed_outputs(entry: object) -> dict[str, object]:
 
 def _choose(path: str, first: AnyRecord | None, target: str) -> tuple[str, AnyRecord]:
     """The build at this path or, if that is for another device, the one in a profile's folder beside it."""
+    if first and _suits(first, target):
+        return path, first
     folder, name = os.path.split(path)
-    if not first or (target and first.target not in ("", target)):
-        for profile in flags.PROFILES:
-            beside = os.path.join(folder, profile, name)
-            if (record := _record_of(beside)) and target in ("", record.target):
-                return beside, record
-    if not first:
-        raise IntegrityError(path, f"{check_file.NAME} beside it has no record of it", "a record", None)
-    return path, first
+    places = (os.path.join(folder, profile, name) for profile in flags.PROFILES)
+    beside = [(place, record) for place in places if (record := _record_of(place))]
+    suited = [(place, record) for place, record in beside if _suits(record, target)]
+    if choices := suited or ([(path, first)] if first else beside):
+        return choices[0]
+    raise IntegrityError(path, f"{check_file.NAME} beside it has no record of it", "a record", None)
+
+
+def _suits(record: AnyRecord, target: str) -> bool:
+    """With no target chosen, any that this machine can run."""
+    if target or not record.target:
+        return record.target in ("", target)
+    is_here = flags.has_own_driver(_built_with(record)) or machine.has_gpu(record.target.partition(":")[0])
+    return is_here and not (isinstance(record, Record) and machine.cpu_shortfall(record.built.cpu))
 
 
 def _parts(path: str) -> list[str]:
@@ -110,12 +122,45 @@ def _parts(path: str) -> list[str]:
     return parts
 
 
-def _require_device(path: str, record: AnyRecord, selected: str) -> None:
+def _provide_clang() -> None:
+    """tinygrad 0.14 needs one to open the CPU. A build that took the wheel's has left none on PATH."""
+    if "CC" not in os.environ and not shutil.which("clang"):
+        from prebuilt.children import toolchain
+
+        if clang := toolchain.wheel_clang(cache.writable_folder()):
+            os.environ["CC"] = clang
+
+
+def _built_with(record: AnyRecord) -> flags.Flags:
     made_from = _recorded_recipe(record)
-    built_with = made_from["flags"] if recipe.target(made_from) else {"DEV": record.target}
-    expected, actual = flags.device_and_renderer(built_with), flags.device_and_renderer({"DEV": selected})
+    return made_from["flags"] if recipe.target(made_from) else {"DEV": record.target}
+
+
+def _actual(expected: str, selected: str, is_argument: bool) -> str:
+    """The device and renderer that would run the pickle. No device but the expected one is opened to learn it."""
+    device = expected.partition(":")[0]
+    if not selected and (device != "QCOM" or not machine.has_gpu(device)):
+        return expected
+    if not selected and expected == flags.IR3:
+        devices.choose_ir3()
+    named = flags.device_and_renderer({"DEV": selected or device})
+    if named.partition(":")[0] != device:
+        return named
     # Only on these two does a default always mean the same renderer.
-    if expected != actual and (":" in expected or expected in ("CPU", "QCOM") or not actual.startswith(f"{expected}:")):
+    if device not in ("CPU", "QCOM"):
+        return expected if device in (named, expected) else named
+    if is_argument:
+        return expected if named == "CPU" else named
+    return named if ":" in named else devices.with_renderer(device)
+
+
+def _require_device(path: str, record: AnyRecord, selected: str, is_argument: bool) -> None:
+    expected = flags.device_and_renderer(_built_with(record))
+    try:
+        actual = _actual(expected, selected, is_argument)
+    except Exception as error:
+        raise IntegrityError(path, "its device does not open", expected, repr(error)) from error
+    if actual != expected:
         raise IntegrityError(path, f"it was built for another device or renderer; set DEV={expected}", expected, actual)
     if isinstance(record, Record) and record.built.cpu and (shortfall := machine.cpu_shortfall(record.built.cpu)):
         raise IntegrityError(path, shortfall, record.built.cpu.architecture, machine.architecture())

@@ -10,6 +10,7 @@ import pytest
 from workspace import WARP, pointer, wait_for
 
 from prebuilt.storage import files, pickles
+from prebuilt.worker.unpickling import Loader
 
 SIZED = "import pickle, sys\npickle.dump(bytes(int(open(sys.argv[2]).read()) << 20), open(sys.argv[1], 'wb'))"
 
@@ -67,7 +68,7 @@ OUT_OF_BAND = out_of_band({"device": "QCOM", "weights": [pickle.PickleBuffer(byt
 
 def test_an_out_of_band_pickle_is_read_and_every_truncation_refused():
     assert pickles.survey(io.BytesIO(OUT_OF_BAND)) == "QCOM"
-    assert [len(bytes(weight)) for weight in pickles.load(io.BytesIO(OUT_OF_BAND))["weights"]] == [9, 0, 40]
+    assert [len(bytes(weight)) for weight in Loader(io.BytesIO(OUT_OF_BAND)).load()["weights"]] == [9, 0, 40]
     for length in range(len(OUT_OF_BAND)):
         with pytest.raises(pickles.BrokenPickle):
             pickles.survey(io.BytesIO(OUT_OF_BAND[:length]))
@@ -125,6 +126,7 @@ def test_in_place_restores_the_old_files_on_the_run_after_a_crash(in_place, next
 
 
 def test_a_script_with_fixed_paths_that_is_not_declared_so_cannot_lose_the_old_files(in_place):
-    in_place.write("SConstruct", (in_place / "SConstruct").read_text().replace("in_place=True", ""))
+    text = (in_place / "SConstruct").read_text().replace("in_place=True", "").replace("$SOURCE", "$SOURCE $TARGET")
+    in_place.write("SConstruct", text)
     in_place.write("data.txt", "two")
     assert "in_place=True" in in_place.refused()

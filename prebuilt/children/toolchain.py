@@ -20,12 +20,17 @@ class Compiler(NamedTuple):
 def find_clang(search_path: str, cache: str, named: str | None = None) -> Compiler | None:
     """The system's clang, or else the one inside the ziglang wheel."""
     program = shutil.which(named or "clang", path=search_path)
-    if program is None and not named and (zig := package_folder("ziglang")):
-        program = _zig_wrapper(os.path.join(zig, "zig"), cache)
+    if program is None and not named:
+        program = wheel_clang(cache)
     if program is None:
         return None
     output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
     return Compiler(program, output.partition("\n")[0].partition(" (http")[0])
+
+
+def wheel_clang(cache: str) -> str | None:
+    zig = package_folder("ziglang")
+    return zig and _zig_wrapper(os.path.join(zig, "zig"), cache)
 
 
 def _zig_wrapper(zig: str, cache: str) -> str:
@@ -36,7 +41,8 @@ def _zig_wrapper(zig: str, cache: str) -> str:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with files.replacing(path, racing=True) as partial:
             # Written by a child: had we the file open while another thread forked, it would be "text file busy".
-            subprocess.run(["/bin/sh", "-c", 'cat > "$0" && chmod +x "$0"', partial], input=script, check=True)
+            subprocess.run(["/bin/sh", "-c", 'command -p cat > "$0"', partial], input=script, check=True)
+            os.chmod(partial, 0o755)
     return path
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from prebuilt.cli import options
 from prebuilt.errors import UsageError
 from prebuilt.records import check_file, flags
-from prebuilt.records.built import CROSS_BUILT, RanOn
+from prebuilt.records.built import Built
 from prebuilt.records.record import Record
 from prebuilt.scan.declaration import as_recorded
 from prebuilt.storage import digests, documents, durable, files, typed
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         is_ir3 = child.environment.target == flags.IR3
     if arguments.work_groups:
         durable.replace(arguments.work_groups, documents.render(described.work_groups))
-    notes = _notes(record.built.ran_on if isinstance(record, Record) else None, is_ir3)
+    notes = _notes(record.built if isinstance(record, Record) else None, is_ir3)
     if arguments.json:
         contents = {"jits": typed.to_json(described.jits), "value": described.value, "notes": notes}
         print(json.dumps({"file": name, "size": files.size(path), "sha256": digest, **contents}, indent=2))
@@ -54,10 +54,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _notes(ran_on: RanOn | None, is_ir3: bool) -> list[str]:
-    if ran_on is None and is_ir3:
+def _notes(built: Built | None, is_ir3: bool) -> list[str]:
+    if built and built.ran_on:
+        return built.notes()
+    if is_ir3:
         return ["it needs DEV=QCOM:IR3 and tinymesa on the device; no record says that it has run on an Adreno GPU"]
-    return [CROSS_BUILT] if ran_on is RanOn.CPU_TWINS else []
+    return []
 
 
 def _lines(described: Described) -> Iterator[str]:

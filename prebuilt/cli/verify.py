@@ -93,9 +93,9 @@ def _is_release(path: str) -> bool:
 def _loaded(assessments: list[Assessment], arguments: argparse.Namespace) -> list[Assessment]:
     if not arguments.load:
         return assessments
-    from prebuilt.verify.load_check import with_load_check
+    from prebuilt.verify.load_check import with_load_checks
 
-    return [with_load_check(each) for each in assessments]
+    return with_load_checks(assessments)
 
 
 def _release(path: str, arguments: argparse.Namespace) -> list[Assessment]:

@@ -76,10 +76,25 @@ def device_and_renderer(flags: Flags) -> str:
     return f"{device}:{renderer}" if renderer in RENDERERS else device
 
 
+def devices(flags: Flags) -> list[str]:
+    """The target's device, then those that flags such as WARP_DEV give a part of the work."""
+    others = ({"DEV": value} for name, value in flags.items() if name.endswith("_DEV"))
+    named = (target(each).partition(":")[0] for each in (flags, *others))
+    return [name for name in dict.fromkeys(named) if name]
+
+
+def has_own_driver(flags: Flags) -> bool:
+    """Whether tinygrad drives the target itself, over USB or PCI. Then the kernel has no node for it."""
+    named, plus, _ = flags.get("DEV", "").split(";")[0].rpartition("+")
+    interface = named if plus else flags.get(f"{target(flags)}_IFACE", "")
+    return interface.upper().partition(":")[0] not in ("", "KFD", "NVK")
+
+
 def needed_gpu(flags: Flags) -> str:
-    """The GPU without which these flags cannot compile. A USB GPU has no node to look for."""
-    device = target(flags)
-    return "" if device in ("CPU", IR3) or "+" in flags.get("DEV", "") else device
+    """The GPU, with a node to look for, without which these flags cannot compile."""
+    first = target(flags)
+    unseen = ("CPU", first.partition(":")[0]) if first == IR3 or has_own_driver(flags) else ("CPU",)
+    return next((name for name in devices(flags) if name not in unseen), "")
 
 
 def profile_of(flags: Flags) -> str | None:

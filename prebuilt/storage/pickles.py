@@ -1,6 +1,8 @@
-"""Pickle files, plain or out-of-band. All but `load` read opcodes only, and so run nothing.
+"""Pickle files in their three containers, read without running anything.
 
-Out-of-band: a little-endian int64 length, protocol-5 opcodes, then (length, buffer) pairs to the end.
+Besides the plain one, two start with a little-endian int64 length and that many bytes of opcodes. Then come:
+- out-of-band: (length, buffer) pairs to the end;
+- with a block: the data of every buffer that the opcodes name by a persistent id, (size, dtype, offset).
 """
 
 import os
@@ -13,7 +15,7 @@ from prebuilt.storage import files
 
 _WORDS = {name.encode() for name in (*machine.DEVICES, "IR3")}
 _LENGTH_BYTES = {-2: 1, -3: 4, -4: 4, -5: 8}  # by pickletools' TAKEN_FROM_ARGUMENT codes
-_STOP, _NEXT_BUFFER = b".", b"\x97"
+_STOP, _NEXT_BUFFER, _PERSISTENT_ID = b".", b"\x97", b"Q"
 _MAX_LINE = 1 << 16
 
 
@@ -21,17 +23,18 @@ class BrokenPickle(PrebuiltError):
     pass
 
 
-def _opcodes_length(file: BinaryIO) -> int | None:
-    """The length that an out-of-band pickle starts with. Leaves `file` at the first opcode."""
+def opcodes_length(file: BinaryIO) -> int | None:
+    """The length that the file starts with, unless it is a plain pickle. Leaves `file` at the first opcode."""
+    file.seek(0)
     start = file.read(10)
-    if start[8:] == b"\x80\x05" and start[6:8] == b"\0\0":
+    if start[8:] in (b"\x80\x04", b"\x80\x05") and start[5:8] == b"\0\0\0":
         file.seek(8)
         return int.from_bytes(start[:8], "little")
     file.seek(0)
     return None
 
 
-def _buffer_spans(file: BinaryIO, at: int) -> Iterator[tuple[int, int]]:
+def buffer_spans(file: BinaryIO, at: int) -> Iterator[tuple[int, int]]:
     end = file.seek(0, os.SEEK_END)
     while at != end:
         file.seek(min(at, end))
@@ -43,21 +46,34 @@ def _buffer_spans(file: BinaryIO, at: int) -> Iterator[tuple[int, int]]:
 
 
 def survey(file: BinaryIO) -> str:
-    """The target that a whole pickle names, if any, found in constant memory. Raises BrokenPickle."""
+    """The target that a whole pickle names, if any. Raises BrokenPickle."""
+    return next(iter(targets(file)), "")
+
+
+def targets(file: BinaryIO) -> list[str]:
+    """The model's target, then any other GPU that the pickle needs. Weights are skipped, not read."""
+    words = _checked_words(file)
+    adreno = [machine.IR3 if "IR3" in words else "QCOM"] if "QCOM" in words else []
+    if "AMD" in words:  # a USB GPU runs the model, and the device's own may warp its images
+        return ["AMD", *adreno]
+    return adreno or ["CPU" if name == "LLVM" else name for name in machine.DEVICES if name in words][:1]
+
+
+def _checked_words(file: BinaryIO) -> set[str]:
     import pickletools
 
     sizes = {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
     end = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    length = _opcodes_length(file)
+    length = opcodes_length(file)
     first = file.tell()
-    words, buffers, read = set(), 0, file.read
+    words, buffers, has_block, read = set(), 0, False, file.read
     while (opcode := read(1)) != _STOP:
         size = sizes.get(opcode)
         if size is None:
             raise BrokenPickle(f"byte {file.tell() - 1} is no opcode" if opcode else "it is cut short")
         if size == 0:
             buffers += opcode == _NEXT_BUFFER
+            has_block |= opcode == _PERSISTENT_ID
         elif size > 0:
             read(size)
         elif size == pickletools.UP_TO_NEWLINE:
@@ -70,12 +86,23 @@ def survey(file: BinaryIO) -> str:
     stop = file.tell()
     if stop - first < 2 or stop != (end if length is None else 8 + length):
         raise BrokenPickle(f"its opcodes stop at byte {stop} of {end}")
-    if (present := sum(1 for _ in _buffer_spans(file, stop))) != buffers:
+    if has_block and length is not None:
+        _check_block(file, stop, end)
+    elif (present := sum(1 for _ in buffer_spans(file, stop))) != buffers:
         raise BrokenPickle(f"it has {present} out-of-band buffers, and needs {buffers}")
-    device = next((name for name in machine.DEVICES if name in words), "")
-    if device == "QCOM" and "IR3" in words:
-        return machine.IR3
-    return "CPU" if device == "LLVM" else device
+    return words
+
+
+def _check_block(file: BinaryIO, start: int, end: int) -> None:
+    from prebuilt.storage.inert import block_length
+
+    file.seek(8)
+    try:
+        needed = start + block_length(file)
+    except Exception as error:
+        raise BrokenPickle(f"its buffers are not named by (size, dtype, offset): {error!r}") from None
+    if needed > end:
+        raise BrokenPickle(f"it is cut short: it has {end} bytes, and a buffer ends at {needed}")
 
 
 def target_of(paths: list[str]) -> str:
@@ -85,23 +112,3 @@ def target_of(paths: list[str]) -> str:
             return survey(file)
     except BrokenPickle:
         return ""
-
-
-def load(file: BinaryIO) -> object:
-    """Runs the pickle's code. For the worker and the runtime loader only."""
-    import pickle
-
-    length = _opcodes_length(file)
-    if length is None:
-        return pickle.load(file)
-    spans = list(_buffer_spans(file, 8 + length))
-    file.seek(8)
-    opcodes = file.read(length)
-
-    def buffers() -> Iterator[pickle.PickleBuffer]:
-        for start, size in spans:
-            file.seek(start)
-            file.readinto(buffer := bytearray(size))  # type: ignore[attr-defined]
-            yield pickle.PickleBuffer(buffer)
-
-    return pickle.loads(opcodes, buffers=buffers())

@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 from prebuilt.storage.documents import Json
 from prebuilt.storage.typed import Label
-from prebuilt.tasks import Nothing, Task
+from prebuilt.tasks import Task
 
 
 class LoadCheck(NamedTuple):
     path: Path
     metadata: Path | None = None
     dtypes: Mapping[str, str] = {}  # what the ONNX file declared, where that is known
+    is_deviceless: bool = False  # make its objects, but open no device
+
+
+class Loaded(NamedTuple):
+    fixed_identities: list[str]  # of the buffers that plain pickle.load would share with any equal one
 
 
 class Disassemble(NamedTuple):
@@ -51,7 +56,7 @@ class Described(NamedTuple):
     work_groups: Json  # the document that work_groups= takes
 
 
-LOAD_CHECK = Task("loading.load_check", LoadCheck, Nothing)
+LOAD_CHECK = Task("loading.load_check", LoadCheck, Loaded)
 INPUT_SHAPES = Task("loading.input_shapes", Path, dict[str, list[int]])
 DESCRIBE = Task("inspection.describe", Path, Described)
 DISASSEMBLE = Task("inspection.disassemble", Disassemble, str)

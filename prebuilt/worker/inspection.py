@@ -9,10 +9,11 @@ from prebuilt.errors import PrebuiltError, unknown
 from prebuilt.tasks.loading import Described, Disassemble, Jit, Sizes, Tensor
 from prebuilt.worker import compat, loading
 from prebuilt.worker.adreno import work_groups
+from prebuilt.worker.unpickling import SeparatingLoader
 
 
 def describe(request: Path) -> Described:
-    value = loading.unpickle(request)
+    value = loading.unpickle(request, SeparatingLoader)
     jits = dict(loading.captured_jits(value))
     kernels = compat.kernels(*jits.values())
     described = {place: _describe_jit(captured) for place, captured in jits.items()}

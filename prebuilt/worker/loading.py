@@ -1,23 +1,31 @@
 """Unpickles an output, and checks a model against its metadata."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.storage import pickles
 from prebuilt.storage.files import open_joined
-from prebuilt.tasks.loading import LoadCheck
+from prebuilt.tasks.loading import LoadCheck, Loaded
 from prebuilt.worker import compat
+from prebuilt.worker.unpickling import DevicelessLoader, Loader
+from prebuilt.worker.unpickling import captured_jits as captured_jits
 
 _METADATA_KEYS = ("model_checkpoint", "output_slices", "input_shapes", "output_shapes")
 
 
-def unpickle(path: Path) -> Any:
+def unpickle(path: Path, loader: type[Loader] = Loader) -> Any:
+    with _opened(path) as file:
+        return loader(file).ready_to_run()
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     with open_joined(path) as file:
         try:
-            return pickles.load(file)
+            yield file
         except PrebuiltError:
             raise
         except Exception as error:
@@ -25,15 +33,6 @@ def unpickle(path: Path) -> Any:
                 f"it does not load on this tinygrad ({type(error).__name__}: {error})",
                 "it was probably made with another tinygrad, so compile it again",
             ) from None
-
-
-def captured_jits(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each JIT in a pickle, by its place: compile_modeld saves a dict of them."""
-    if getattr(value, "captured", None) is not None:
-        yield name, value.captured
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from captured_jits(item, f"{name}[{key!r}]")
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
@@ -83,15 +82,18 @@ def check_launches(captured: Any) -> None:
             )
 
 
-def load_check(request: LoadCheck) -> None:
-    path, metadata, dtypes = request
-    jits = dict(captured_jits(unpickle(path)))
-    for captured in jits.values():
-        check_launches(captured)
-    if metadata:
+def load_check(request: LoadCheck) -> Loaded:
+    with _opened(request.path) as file:
+        loader = DevicelessLoader(file) if request.is_deviceless else Loader(file)
+        jits = dict(captured_jits(loader.load() if request.is_deviceless else loader.ready_to_run()))
+    if not request.is_deviceless:
+        for captured in jits.values():
+            check_launches(captured)
+    if request.metadata:
         if "" not in jits:
             raise PrebuiltError("it does not hold a captured TinyJit", "compile it again")
-        check_inputs(jits[""], read_metadata(metadata), dtypes)
+        check_inputs(jits[""], read_metadata(request.metadata), request.dtypes)
+    return Loaded(loader.fixed_identities())
 
 
 def input_shapes(request: Path) -> dict[str, list[int]]:

@@ -1,0 +1,87 @@
+"""The container of late 2026: opcodes that name buffers by persistent ids, then one block of their data."""
+
+import io
+import json
+import pickle
+
+import pytest
+from tinygrad import dtypes
+
+from prebuilt.storage import pickles
+
+SAVE = """
+import io, pickle, sys
+import numpy as np
+from tinygrad import Tensor, TinyJit
+from tinygrad.device import Buffer
+from tinygrad.uop.ops import Ops
+
+weights = Tensor(np.arange(100, dtype="f")).realize()
+run = TinyJit(lambda x: ((x + weights).contiguous() * 2).realize())
+for _ in range(2):
+    run(x=Tensor(np.ones(100, "f")).realize())
+if "retargetable" in sys.argv:
+    linear = run.captured._linear
+    bare = {uop: uop.replace(src=uop.src[:3]) for uop in linear.toposort() if uop.op is Ops.PROGRAM}
+    run.captured._linear = linear.substitute(bare, enter_calls=True)
+    assert not any(uop.op is Ops.BINARY for uop in run.captured._linear.toposort())
+
+block, opcodes = bytearray(), io.BytesIO()
+class Saver(pickle.Pickler):
+    def persistent_id(self, value):
+        if isinstance(value, Buffer):
+            block.extend(bytes(-len(block) % 256))
+            offset = len(block)
+            block.extend(value.as_memoryview())
+            return value.size, value.dtype, offset
+Saver(opcodes).dump({"run": run})
+with open(sys.argv[1], "wb") as file:
+    file.write(opcodes.tell().to_bytes(8, "little") + opcodes.getvalue() + block)
+"""
+DAEMON = """
+import numpy as np, prebuilt
+from tinygrad import Tensor
+first, second = (prebuilt.load("models/m.pkl")["run"] for _ in range(2))
+results = [run(x=Tensor(np.full(100, x, "f"), device="CPU").realize()) for run, x in ((first, 1), (second, 5))]
+print([result.numpy()[99].item() for result in results])
+"""
+
+
+def with_block(ids, block, protocol=4):
+    class Saver(pickle.Pickler):
+        def persistent_id(self, value):
+            return ids[value.start] if isinstance(value, slice) else None
+
+    opcodes = io.BytesIO()
+    Saver(opcodes, protocol).dump({"on": "QCOM", "weights": [slice(index, None) for index in range(len(ids))]})
+    return opcodes.tell().to_bytes(8, "little") + opcodes.getvalue() + block
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_every_truncation_is_refused(protocol):
+    data = with_block([(3, dtypes.half, 0), (5, dtypes.float, 256), (2, dtypes.half, 512)], bytes(516), protocol)
+    assert pickles.survey(io.BytesIO(data)) == "QCOM"
+    for length in range(len(data)):
+        with pytest.raises(pickles.BrokenPickle):
+            pickles.survey(io.BytesIO(data[:length]))
+
+
+def test_other_persistent_ids_are_refused_and_nothing_is_run(tmp_path):
+    class Writes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    with pytest.raises(pickles.BrokenPickle, match=r"not named by \(size, dtype, offset\)"):
+        pickles.survey(io.BytesIO(with_block([Writes()], b"")))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("form", [pytest.param("whole", marks=pytest.mark.slow), "retargetable"])
+def test_it_is_built_verified_inspected_and_loaded(tree, form):
+    tree.write("save.py", SAVE)
+    tree.declare(f"env.PrebuiltCommand('models/m.pkl', 'save.py', 'python3 $SOURCE $TARGET {form}', chunk=True)")
+    assert tree.compiled() == ["m"]
+    assert "passed the load check" in tree.prebuilt("verify", "--load")
+    jit = json.loads(tree.prebuilt("inspect", "--json", "models/m.pkl"))["jits"]["['run']"]
+    assert (jit["kernels"], jit["bytes"]["weights"]) == (2, 400) and jit["bytes"]["code"]
+    assert tree.run(tree.python, "-c", DAEMON) == "[200.0, 208.0]\n"
