@@ -6,6 +6,7 @@ Each of A and B is a git revision, a folder or a release archive.
 import argparse
 import itertools
 import json
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -125,11 +126,15 @@ def _shown(part: Part, value: Value | None) -> str:
 
 def _where_they_differ(before: list[str], after: list[str]) -> tuple[str, str]:
     """Two long command lines without their common ends, but for the word before, which is often the option."""
-    start = len(os.path.commonprefix([before, after]))
-    end = len(os.path.commonprefix([before[start:][::-1], after[start:][::-1]]))
+    start = _common_start(before, after)
+    end = _common_start(before[start:][::-1], after[start:][::-1])
 
     def middle(words: list[str]) -> str:
         text = " ".join(words[max(start - 1, 0) : len(words) - end])
         return f"{'... ' if start > 1 else ''}{text}{' ...' if end else ''}"
 
     return middle(before), middle(after)
+
+
+def _common_start(first: list[str], second: list[str]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
