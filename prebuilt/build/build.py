@@ -2,10 +2,11 @@
 
 import contextlib
 import enum
+import functools
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prebuilt import machine
@@ -48,6 +49,7 @@ class Options(NamedTuple):
     host: Host = Host()
     shared: Store | None = None
     push: bool = False
+    when: Callable[[], object] | None = None  # whether the hardware is ready
 
 
 class _Origin(enum.StrEnum):
@@ -215,10 +217,17 @@ class Build:
         job = Job(self.declaration, made_from, found.package, staged, self.console, self.options.host)
         if gpu := self.options.executor.absent_gpu(job):
             raise _Excused(f"{self._why(found)}\n{obstacles.no_gpu(gpu)}")
+        if self._not_ready:
+            raise _Excused(f"{self._why(found)}\n{self._not_ready}")
         try:
             yield job
         except (PrebuiltError, OSError) as error:
             raise PrebuiltError(f"{self.name}: {explain(error)}\n{UNTOUCHED}") from None
+
+    @functools.cached_property
+    def _not_ready(self) -> str:
+        """Asked once, for it may wait."""
+        return obstacles.not_ready(self.name, self.options.when) if self.options.when else ""
 
     def _keep(self, record: Record, staged: Stage) -> None:
         with contextlib.suppress(OSError):  # a full cache must not cost the build
@@ -229,7 +238,7 @@ class Build:
             if path.name not in record.pinned_files:
                 path.rename(staged.path / f"extra-{path.name}")  # a script's by-product
         self._require_staged(record, staged)
-        for name in record.outputs if self.declaration.chunk else ():
+        for name in self.declaration.chunked or ():
             files.split(staged.out / name)
         staged.install(record, self.console.say)
 

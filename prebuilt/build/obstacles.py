@@ -1,6 +1,7 @@
 """Why a build that is not fresh may not, or cannot, be made here."""
 
 import os
+from collections.abc import Callable
 
 from prebuilt import machine
 from prebuilt.errors import PrebuiltError
@@ -64,8 +65,18 @@ def require_whole_tree(found: Assessment) -> None:
 
 
 def no_gpu(gpu: str) -> str:
-    cross = ", or here with profile='qcom-ir3'" if gpu == "QCOM" else ""
-    return (
-        f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}\n"
-        f"build it on a device: scons --prebuilt-on=ssh://comma@DEVICE{cross}"
-    )
+    lacking = f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"
+    on_device = "build it on a device: scons --prebuilt-on=ssh://comma@DEVICE"
+    if gpu != "QCOM":
+        return f"{lacking}\n{on_device}"
+    emulated = "if only its weights changed, rebuild it here: scons --prebuilt-on=emulator"
+    return f"{lacking}\n{emulated}\n{on_device}, or here with profile='qcom-ir3'"
+
+
+def not_ready(name: str, when: Callable[[], object]) -> str:
+    try:
+        if when():
+            return ""
+    except Exception as error:
+        raise PrebuiltError(f"{name}: its when= function raised {error!r}\n{UNTOUCHED}") from None
+    return f"its when= function says that the GPU is not there. {UNTOUCHED}\nconnect it, and run scons again"

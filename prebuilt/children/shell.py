@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 
 from prebuilt import protocol
+from prebuilt.children import cores
 from prebuilt.children.job import Job
 
 
@@ -22,6 +23,8 @@ def run(job: Job, command: str, in_place: bool) -> None:
         for marker, folder in places.items():
             if marker in command:
                 command = command.replace(marker, stack.enter_context(_plain_path(str(folder))))
+        search = job.environment.variables["PATH"]
+        command = cores.pinned(command, job.declaration.cores, job.stage.path / "bin", search)
         job.child.run("its command", ["/bin/sh", "-c", command])
 
 

@@ -64,4 +64,4 @@ class Derived(NamedTuple):
     def declaration(self, root: str, folder: str) -> Declaration:
         """All but the ONNX file, whose name depends on whether it is generated."""
         named = dict.fromkeys(filter(None, (self.sampling.calibration, self.sampling.samples)), Role.SAMPLES)
-        return Declaration(self.name, root, os.path.realpath(folder), self.spec.to_recipe(), named, chunk=False)
+        return Declaration(self.name, root, os.path.realpath(folder), self.spec.to_recipe(), named, chunked=())

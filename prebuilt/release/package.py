@@ -14,6 +14,7 @@ from prebuilt.records.record import Record
 from prebuilt.release import archive, contents, provenance
 from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import checksums, digests, documents, durable, files, signing
+from prebuilt.storage.chunking import chunkable
 from prebuilt.verify.assess import Assessment
 
 
@@ -68,7 +69,7 @@ def _fill(folder: Path, assessments: list[Assessment], base: str, chunk_over: in
         (folder / place).mkdir(parents=True, exist_ok=True)
         for name in record.pinned_files:
             source, copy = os.path.join(found.declaration.folder, name), folder / place / name
-            if chunk_over and name in record.outputs and files.size(source) > chunk_over:
+            if chunk_over and name in chunkable(record.recipe["outputs"]) and files.size(source) > chunk_over:
                 files.join(files.parts(source), copy)
                 files.split(copy, min(chunk_over, files.CHUNK_BYTES))
             else:

@@ -21,9 +21,11 @@ class Declaration(NamedTuple):
     spelling: str = ""  # of the flags, for the forks' signature
     import_path: tuple[str, ...] = ()  # PYTHONPATH's folders within the tree
     tinygrad: str | None = None  # absolute; None for the installed package
-    chunk: bool | None = None  # None takes the outputs in either form
+    chunked: tuple[str, ...] | None = None  # the outputs that are stored in chunks; None takes either form
     qualification: Qualification | None = None
     in_archive: bool = False  # then any input may be absent, and tinygrad counts only if it is named
+    cores: str = ""  # the arguments of the taskset that its command began with
+    has_namesake: bool = False  # another build of this run would have the same label
 
     @property
     def outputs(self) -> list[str]:
@@ -41,8 +43,13 @@ class Declaration(NamedTuple):
     @property
     def label(self) -> str:
         """What messages call it. A build in a profile's folder has a namesake one folder up."""
+        if self.has_namesake:
+            return os.path.relpath(os.path.join(self.folder, self.name), self.root)
         folder = os.path.basename(self.folder)
         return f"{folder}/{self.name}" if folder in flags.PROFILES else self.name
+
+    def is_chunked(self, output: str) -> bool | None:
+        return None if self.chunked is None else output in self.chunked
 
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.root, name))

@@ -9,20 +9,23 @@ from prebuilt.children.job import Host
 from prebuilt.errors import UsageError
 from prebuilt.remote.places import executor_for
 from prebuilt.stores.entries import Store
+from prebuilt.tool.asked import Asked
 from prebuilt.tool.run import ALL, VERIFY, Run
 from prebuilt.tool.scons import Environment, Nodes
 
 
-def options_for(run: Run, env: Environment, outputs: Nodes) -> Options:
+def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked) -> Options:
     variables = {name: os.pathsep.join(map(str, env.Flatten(value))) for name, value in env["ENV"].items()}
+    elsewhere = run.option("on") or _setting(env, "PREBUILT_ON")
     return Options(
-        executor_for(run.option("on") or _setting(env, "PREBUILT_ON")),
+        executor_for(elsewhere),
         Mode(run.option("mode")),
         replace=run.option("replace"),
         strict=_was_named(outputs),
         host=Host(variables, _jobs()),
         shared=_shared_store(run, env),
         push=run.option("push"),
+        when=None if elsewhere else asked.when,  # it can only look at this machine
     )
 
 

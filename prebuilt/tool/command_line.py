@@ -6,26 +6,10 @@ import sys
 
 from SCons.Subst import SUBST_CMD
 
-from prebuilt.errors import UsageError
 from prebuilt.protocol import HOME, ROOT, STAGE
-from prebuilt.records import flags
-from prebuilt.tool.scons import Argument, Environment, Node
+from prebuilt.tool.scons import Environment, Node
 
-_ASSIGNMENT = r"""\s*([A-Z_][A-Z0-9_]*)=((?:[^\s"']|"[^"]*"|'[^']*')*)\s+(?=[^\s&;|])"""
-
-
-def lift_flags(env: Environment, action: Argument) -> tuple[flags.Flags, str]:
-    """openpilot's SConscripts write flags before the command. They are flags like any other."""
-    lines = [action] if isinstance(action, str) else action
-    if not lines or not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
-        raise UsageError("PrebuiltCommand takes a command line, or a list of them", "put Python code in a script")
-    line = lines[0] if len(lines) == 1 else " && ".join(f"( {line} )" for line in lines)
-    assigned: flags.Flags = {}
-    while match := re.match(_ASSIGNMENT, line):
-        if match[1] != "HOME":  # the child has that already
-            assigned |= flags.parse(env.subst(match[0]))
-        line = line[match.end() :]
-    return assigned, line
+_END_OF_NAME = r"(?![\w.-])"
 
 
 def portable(env: Environment, text: str) -> str:
@@ -58,3 +42,17 @@ def expand(env: Environment, line: str, outputs: list[str], sources: list[Node])
             quoted.append(shlex.quote(text) if is_path else text)
         lines.append(" ".join(quoted))
     return " && ".join(filter(None, lines))
+
+
+def with_outputs_staged(env: Environment, command: str, folder: Node, outputs: list[str]) -> str:
+    """An expanded command, with each output that it names only by absolute path named as $TARGET would name it."""
+    source = folder.srcnode().abspath
+    places = {portable(env, path) for path in (folder.abspath, source, os.path.realpath(source))}
+    for name in outputs:
+        for place in () if names_staged(command, name) else places:
+            command = re.sub(rf"(?<![\w./-]){re.escape(place)}(?=/{re.escape(name)}{_END_OF_NAME})", STAGE, command)
+    return command
+
+
+def names_staged(command: str, output: str) -> bool:
+    return bool(re.search(f"{STAGE}/{re.escape(output)}{_END_OF_NAME}", command))

@@ -9,10 +9,12 @@ from prebuilt.kinds import quantize as quantize_kind
 from prebuilt.kinds.derived import Derived, Keywords
 from prebuilt.records.recipe import Role
 from prebuilt.scan.declaration import name_in_tree
+from prebuilt.storage.chunking import chunkable
 from prebuilt.tasks.aihub import Plan
 from prebuilt.tool import keywords
-from prebuilt.tool.builders import one_file
-from prebuilt.tool.rule import Asked, Named, Rule
+from prebuilt.tool.asked import Asked, Named
+from prebuilt.tool.asking import one_file
+from prebuilt.tool.rule import Rule
 from prebuilt.tool.run import Run
 from prebuilt.tool.scons import Argument, Environment, Nodes
 
@@ -37,5 +39,7 @@ def _declare(
     names = {part: name_in_tree(root, each.srcnode().abspath) for part, each in sets.items()}
     derived = read(os.path.splitext(node.name)[0], values | names)
     folder = env.Dir(values["out_dir"]) if values["out_dir"] else node.dir
-    declaration = derived.declaration(root, folder.srcnode().abspath)._replace(chunk=bool(values.get("chunk")))
+    declaration = derived.declaration(root, folder.srcnode().abspath)
+    if values.get("chunk"):
+        declaration = declaration._replace(chunked=chunkable(declaration.outputs))
     return Rule(env, Asked(declaration, lambda: derived.spec, folder, [Named(node, Role.ONNX)], [*sets.values()])).nodes

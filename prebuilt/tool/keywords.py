@@ -15,6 +15,7 @@ SHARED: Values = {
     "ignore_imports": (),
     "chunk": False,
     "work_groups": None,
+    "when": None,
 }
 MODEL = SHARED | {
     "compiler": None,

@@ -14,6 +14,11 @@ from prebuilt.tool.run import Run
 from prebuilt.tool.scons import Environment, Node
 
 
+def actual(node: Node) -> Node:
+    """In a VariantDir a file is either generated there, or is read from the source tree."""
+    return node if node.has_builder() else node.srcnode()
+
+
 def stored(node: Node) -> Node:
     """A chunked file's only node is its manifest."""
     manifest = node.dir.entries.get(node.name + files.MANIFEST)

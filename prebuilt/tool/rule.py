@@ -4,10 +4,10 @@ SCons's signatures never decide anything here: they trust mtimes, and a fresh cl
 depend on a node that asks for the verdict, and the action asks again before it does anything.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from SCons.Action import Action
 from SCons.Builder import Builder
@@ -19,56 +19,31 @@ from prebuilt.errors import PrebuiltError, UsageError, explain
 from prebuilt.kinds import Spec
 from prebuilt.records import recipe
 from prebuilt.records.recipe import Role
+from prebuilt.records.record import Record
 from prebuilt.records.verdict import State
-from prebuilt.scan.declaration import Declaration, name_in_tree
+from prebuilt.scan.declaration import Declaration, as_recorded
 from prebuilt.storage import files
 from prebuilt.tool import nodes
+from prebuilt.tool.asked import Asked, Named
 from prebuilt.tool.run import ALL, Run, failure
 from prebuilt.tool.scons import Environment, Failure, Node
 from prebuilt.verify.assess import Assessment, assess
 
 
-class Named(NamedTuple):
-    """An input that the SConscript names."""
-
-    node: Node
-    role: Role
-
-    def actual(self) -> Node:
-        """In a VariantDir a file is either generated there, or is read from the source tree."""
-        return self.node if self.node.has_builder() else self.node.srcnode()
-
-    def name(self, root: str) -> str:
-        return name_in_tree(root, self.actual().abspath)
-
-    def is_generated(self) -> bool:
-        return bool(nodes.stored(self.actual()).has_builder())
-
-
-class Asked(NamedTuple):
-    """What a builder was given. Which inputs are generated is known only after every SConscript is read, and so
-    are their names: until then the declaration lacks them, and the spec cannot be made."""
-
-    declaration: Declaration
-    make_spec: Callable[[], Spec]
-    folder: Node
-    named: Sequence[Named]
-    samples: Sequence[Node] = ()
-    work_groups: Named | None = None
-
-
 class Rule:
-    def __init__(self, env: Environment, asked: Asked) -> None:
-        self.run, self.env, self.asked = Run.of(env), env, asked
+    def __init__(self, env: Environment, asked: Asked, literal: Callable[[], Asked] | None = None) -> None:
+        """`literal` is the rule with nothing left out of its recipe. A record made so is kept while it holds."""
+        self.run, self.env, self.asked, self._literal = Run.of(env), env, asked, literal
         self._assessed: tuple[object, Assessment | None] = (None, None)
         run, declaration, folder = self.run, asked.declaration, asked.folder
-        suffix = files.MANIFEST if declaration.chunk else ""
-        self.nodes = NodeList(folder.srcnode().File(name + suffix) for name in declaration.outputs)
+        names = [name + files.MANIFEST if declaration.is_chunked(name) else name for name in declaration.outputs]
+        self.nodes = NodeList(map(folder.srcnode().File, names))
         if (declaration.folder, declaration.name) in run.rules or any(node.has_builder() for node in self.nodes):
             raise UsageError(
                 f"{declaration.name} is declared twice in {folder}", "give one of them another out_dir or name"
             )
         run.rules[declaration.folder, declaration.name] = self
+        run.labels[declaration.label] += 1
         verdict = Value(f"prebuilt verdict on {os.path.relpath(declaration.folder, run.root)}/{declaration.name}")
         verdict.Decider(self._needs_action)
         _BUILDER(nodes.environment(env), self.nodes, [verdict])
@@ -88,31 +63,37 @@ class Rule:
     def spec(self) -> Spec:
         return self.asked.make_spec()
 
-    @functools.cached_property
+    @property
     def declaration(self) -> Declaration:
-        partial, root = self.asked.declaration, self.run.root
-        settings = partial.settings | self.spec.to_recipe()
-        if self.asked.work_groups:
-            settings["work_groups"] = self.asked.work_groups.name(root)
-        if self._generated:
-            settings["generated"] = sorted({each.name(root) for each in self._generated})
-        named = {each.name(root): each.role for each in self.asked.named}
-        return partial._replace(settings=settings, named={**named, **partial.named})
+        found = self.assessment() if len(self._readings) > 1 else None
+        return found.declaration if found else self._readings[-1]
+
+    @functools.cached_property
+    def _readings(self) -> list[Declaration]:
+        """The declarations that its record may be of. A new build is of the last."""
+        readings = [self.asked.whole(self.spec)]
+        record = self.run.record(readings[0].folder, readings[0].name)
+        if self._literal and record and _may_be_literal(record, readings[0]) and self.run.option("mode") != "force":
+            with contextlib.suppress(UsageError):  # then no record can have been made so
+                literal = self._literal()
+                readings.insert(0, literal.whole(literal.make_spec()))
+        return [each._replace(has_namesake=self.run.labels[each.label] > 1) for each in readings]
 
     def assessment(self) -> Assessment | None:
         """None where the action has an error to report. SCons asks often, and before inputs are generated."""
         moment = self.run.snapshot, [nodes.stored(each.actual()).get_state() for each in self._generated]
         if self._assessed[0] != moment:
-            try:
-                found = assess(self.declaration, self.run.snapshot, runs_here=True)
-            except (PrebuiltError, OSError):
-                found = None
+            found = None
+            with contextlib.suppress(PrebuiltError, OSError):
+                for reading in self._readings:
+                    if (found := assess(reading, self.run.snapshot, runs_here=True)).verdict.has_good_bytes:
+                        break
             self._assessed = moment, found
         return self._assessed[1]
 
     @functools.cached_property
     def _generated(self) -> list[Named]:
-        return [each for each in self.asked.named if each.is_generated()]
+        return self.asked.generated()
 
     def dependencies(self) -> list[Node]:
         """The ONNX files with their external data, and the scripts with their imports.
@@ -145,13 +126,22 @@ class Rule:
             if run.option("adopt"):
                 adopt(self.declaration, run.digests, run.console)
             else:
-                options = options_for(run, self.env, self.nodes)
+                options = options_for(run, self.env, self.nodes, self.asked)
                 Build(self.declaration, self.spec, options, run.digests, run.console).run()
         except (PrebuiltError, OSError) as error:
             return failure(explain(error))
         finally:
             run.forget()
         return None
+
+
+def _may_be_literal(record: Record, declaration: Declaration) -> bool:
+    """A cheap test, since the literal reading may have a node for each file of tinygrad."""
+    recorded = as_recorded(declaration.folder, record)
+    if recorded.settings != declaration.settings:
+        return True
+    words = declaration.settings["command"]
+    return any(name not in declaration.named and name not in words for name in recorded.named)
 
 
 def _rule_of(node: Node) -> Rule:

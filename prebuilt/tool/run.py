@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Protocol, TypeVar, cast
 
@@ -18,6 +19,7 @@ from SCons.Errors import BuildError
 
 from prebuilt.children.console import Console
 from prebuilt.errors import PrebuiltError, explain
+from prebuilt.records.record import Record
 from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage.digests import Digests
@@ -63,6 +65,7 @@ class Run:
         _add_options()
         self.root: str = os.path.realpath(env.fs.Top.abspath)
         self.rules: dict[tuple[str, str], Declared] = {}
+        self.labels: Counter[str] = Counter()
         self._made: dict[Hashable, object] = {}
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
@@ -80,6 +83,13 @@ class Run:
         if what not in self._made:
             self._made.setdefault(what, make())  # of two threads, the first wins
         return cast(T, self._made[what])
+
+    def record(self, folder: str, name: str) -> Record | None:
+        """None also where the check file is unreadable: the rule's action will say so."""
+        with contextlib.suppress(PrebuiltError, OSError):
+            if isinstance(record := self.snapshot.check_file(folder).get(name), Record):
+                return record
+        return None
 
     def forget(self) -> None:
         """After the tree may have changed."""
@@ -125,7 +135,12 @@ def _add_options() -> None:
     )
     add("--prebuilt-store", dest="prebuilt_store", metavar="URL", help="look for builds here before compiling")
     add("--prebuilt-push", dest="prebuilt_push", action="store_true", default=False, help="upload builds to the store")
-    add("--prebuilt-on", dest="prebuilt_on", metavar="URL", help="compile there: ssh://user@host or dask://host:port")
+    add(
+        "--prebuilt-on",
+        dest="prebuilt_on",
+        metavar="URL",
+        help="compile there: ssh://user@host, dask://host:port, or emulator for a qcom build with unchanged kernels",
+    )
     add(
         "--prebuilt-adopt",
         dest="prebuilt_adopt",

@@ -11,8 +11,8 @@ from prebuilt.tool.run import Run
 from prebuilt.tool.scons import Argument, Environment, Nodes
 
 _BUILDERS = {
-    "PrebuiltModel": ("builders", "model"),
-    "PrebuiltCommand": ("builders", "command"),
+    "PrebuiltModel": ("model", "model"),
+    "PrebuiltCommand": ("command", "command"),
     "PrebuiltRelease": ("release", "release"),
     "PrebuiltQuantize": ("derived", "quantize"),
     "PrebuiltAIHub": ("derived", "aihub"),

@@ -41,7 +41,10 @@ def assess_record(
     pinned = record.outputs if record else {}
     facts = Facts(
         found.recipe,
-        {n: snapshot.output(declaration.folder, n, pinned.get(n), declaration.chunk) for n in declaration.outputs},
+        {
+            n: snapshot.output(declaration.folder, n, pinned.get(n), declaration.is_chunked(n))
+            for n in declaration.outputs
+        },
         found.faults,
         found.pointers,
         runs_here=runs_here,

@@ -1,6 +1,7 @@
 """Every record under some paths, assessed from the records alone."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -47,6 +48,8 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
                 continue
             declared.append((declaration._replace(tinygrad=tinygrad) if tinygrad else declaration, record))
 
+    labels = Counter(each.label for each, _ in declared)
+    declared = [(each._replace(has_namesake=labels[each.label] > 1), record) for each, record in declared]
     _hash_large_files(declared, digests)
     return Tree(assess_together(declared, snapshot), unreadable)
 

@@ -1,0 +1,14 @@
+"""Which of a build's outputs may be stored in chunks."""
+
+import re
+from collections.abc import Sequence
+
+_METADATA = r".*_metadata\.pkl"
+_CAMERA_WARP = r"(dm_)?warp_\d+x\d+.*"
+_ANY_WARP = r"(.*_)?warp([_.].*)?"
+
+
+def chunkable(outputs: Sequence[str]) -> tuple[str, ...]:
+    """openpilot's daemons join a model's chunks, but read its metadata and its warps with a plain open()."""
+    others = tuple(name for name in outputs if not re.fullmatch(f"{_METADATA}|{_CAMERA_WARP}", name))
+    return tuple(name for name in others if not re.fullmatch(_ANY_WARP, name)) or others

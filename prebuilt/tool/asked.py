@@ -1,0 +1,53 @@
+"""What a builder hands to its rule."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from prebuilt.kinds import Spec
+from prebuilt.records.recipe import Role
+from prebuilt.scan.declaration import Declaration, name_in_tree
+from prebuilt.tool import nodes
+from prebuilt.tool.scons import Node
+
+
+class Named(NamedTuple):
+    """An input that the SConscript names."""
+
+    node: Node
+    role: Role
+
+    def actual(self) -> Node:
+        return nodes.actual(self.node)
+
+    def name(self, root: str) -> str:
+        return name_in_tree(root, self.actual().abspath)
+
+    def is_generated(self) -> bool:
+        return bool(nodes.stored(self.actual()).has_builder())
+
+
+class Asked(NamedTuple):
+    """What a builder was given. Which inputs are generated is known only after every SConscript is read, and so
+    are their names: until then the declaration lacks them, and the spec cannot be made."""
+
+    declaration: Declaration
+    make_spec: Callable[[], Spec]
+    folder: Node
+    named: Sequence[Named]
+    samples: Sequence[Node] = ()
+    work_groups: Named | None = None
+    when: Callable[[], object] | None = None
+
+    def generated(self) -> list[Named]:
+        return [each for each in self.named if each.is_generated()]
+
+    def whole(self, spec: Spec) -> Declaration:
+        """The declaration, once every SConscript is read."""
+        partial, root = self.declaration, self.declaration.root
+        settings = partial.settings | spec.to_recipe()
+        if self.work_groups:
+            settings["work_groups"] = self.work_groups.name(root)
+        if generated := self.generated():
+            settings["generated"] = sorted({each.name(root) for each in generated})
+        named = {each.name(root): each.role for each in self.named}
+        return partial._replace(settings=settings, named={**named, **partial.named})

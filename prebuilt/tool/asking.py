@@ -1,0 +1,110 @@
+"""From the arguments that the builders share to what a rule is asked for."""
+
+import os
+from collections.abc import Callable
+
+from prebuilt.errors import UsageError
+from prebuilt.kinds import Spec
+from prebuilt.records import check_file, flags, recipe
+from prebuilt.records.recipe import Recipe, Role
+from prebuilt.records.record import Qualification
+from prebuilt.scan import tinygrad_tree
+from prebuilt.scan.declaration import Declaration, is_inside, name_in_tree, tinygrad_settings
+from prebuilt.storage import files, typed
+from prebuilt.storage.chunking import chunkable
+from prebuilt.tool import actions, keywords
+from prebuilt.tool.asked import Asked, Named
+from prebuilt.tool.keywords import Values
+from prebuilt.tool.run import Run
+from prebuilt.tool.scons import Argument, Environment, Node
+
+
+def one_file(env: Environment, source: Argument) -> Node:
+    if len(nodes := files_of(env, source)) != 1:
+        raise UsageError(f"this builder takes one ONNX file, not {len(nodes)}", "call it once for each")
+    return nodes[0]
+
+
+def files_of(env: Environment, given: Argument) -> list[Node]:
+    """A chunk manifest stands for its whole file."""
+    nodes = []
+    for node in env.arg2nodes(given or [], env.fs.Entry):
+        if not hasattr(node, "dir") or node.srcnode().isdir():
+            raise UsageError(f"{node} is not a file", "list the files, with Glob if need be")
+        nodes.append(node.dir.File(node.name.removesuffix(files.MANIFEST)))
+    return nodes
+
+
+def ask(
+    env: Environment,
+    values: Values,
+    name: str,
+    folder: Node,
+    settings: Recipe,
+    make_spec: Callable[[], Spec],
+    named: list[Named],
+) -> Asked:
+    """With the keywords that both builders take."""
+    root, outputs = Run.of(env).root, settings["outputs"]
+    if not all(map(typed.is_file_name, [name, *outputs])) or check_file.NAME in outputs:
+        raise UsageError(f"{name!r} cannot name a record, nor {check_file.NAME} an output", "choose another name")
+    merged, _ = flags.resolve(values["profile"], values["flags"])
+    tables = [Named(node, Role.SOURCE) for node in files_of(env, values["work_groups"])]
+    if tables and flags.target(merged) != flags.IR3:
+        raise UsageError(f"{name}: work_groups is for profile='qcom-ir3'", "take it out")
+    ignored = keywords.module_names(values["ignore_imports"])
+    settings = recipe.without_options_off(settings | {"flags": merged, "ignore_imports": ignored})
+    python_path, tinygrad = _python_path(env, root), None
+    if values["tinygrad"] is not False:
+        tinygrad = tinygrad_folder(env, values["tinygrad"])
+        scope = "tree" if values["tinygrad_scope"] == "tree" else None
+        if scope and not tinygrad:
+            raise UsageError(f"{name}: tinygrad_scope='tree' needs a checkout", "name one with tinygrad=")
+        settings["tinygrad"] = tinygrad_settings(root, tinygrad, scope)
+    declaration = Declaration(
+        name,
+        root,
+        os.path.realpath(folder.srcnode().abspath),
+        settings,
+        import_path=tuple(filter(is_inside, (os.path.relpath(path, root) for path in python_path))),
+        tinygrad=tinygrad,
+        chunked=chunkable(outputs) if values["chunk"] else (),
+    )
+    if values["when"] is not None and not callable(values["when"]):
+        raise UsageError(f"{name}: when= takes a function, not {values['when']!r}", "pass it without calling it")
+    table = tables[-1] if tables else None
+    return Asked(declaration, make_spec, folder, [*named, *tables], work_groups=table, when=values["when"])
+
+
+def with_qualification(env: Environment, values: Values, given: Values, asked: Asked) -> Asked:
+    declaration = asked.declaration
+    if values["qualify"] != "agreement":
+        if given.get("samples") or given.get("thresholds"):
+            raise UsageError(f"{declaration.name}: samples and thresholds are for qualify='agreement'", "add that")
+        return asked
+    from prebuilt.qualify.agreement import check_thresholds
+
+    samples = env.arg2nodes(values["samples"] or [], env.fs.Entry)
+    name = name_in_tree(declaration.root, samples[0].srcnode().abspath) if samples else ""
+    qualification = Qualification(name, check_thresholds(values["thresholds"] or {}))
+    return asked._replace(declaration=declaration._replace(qualification=qualification), samples=samples)
+
+
+def tinygrad_folder(env: Environment, given: Argument) -> str | None:
+    """The checkout that `tinygrad=` means; None for the installed package."""
+    root = Run.of(env).root
+    checkout = os.path.join(root, tinygrad_tree.CHECKOUT)
+    if given and given is not True:
+        folder = env.Dir(given).srcnode().abspath
+    elif os.path.isdir(checkout):
+        return checkout
+    elif package := tinygrad_tree.on_path(_python_path(env, root)):
+        folder = os.path.dirname(os.path.realpath(package))
+    else:
+        return None
+    name = os.path.relpath(folder, env.Dir("#").abspath)
+    return os.path.normpath(os.path.join(root, name)) if is_inside(name) else str(folder)
+
+
+def _python_path(env: Environment, root: str) -> list[str]:
+    return list(dict.fromkeys(os.path.realpath(os.path.join(root, path)) for path in actions.inherited_path(env)))

@@ -1,0 +1,102 @@
+"""PrebuiltCommand: a rule as forks write it for env.Command, less what differs between machines."""
+
+import functools
+import os
+import re
+from typing import NamedTuple
+
+from SCons.Node.Python import Value
+
+from prebuilt.errors import UsageError
+from prebuilt.kinds.command import CommandSpec
+from prebuilt.protocol import STAGE
+from prebuilt.records import flags
+from prebuilt.records.recipe import Recipe
+from prebuilt.scan.declaration import role_of
+from prebuilt.storage import files
+from prebuilt.tool import actions, command_line, keywords, sources
+from prebuilt.tool.asked import Asked, Named
+from prebuilt.tool.asking import ask, files_of, tinygrad_folder, with_qualification
+from prebuilt.tool.rule import Rule
+from prebuilt.tool.scons import Argument, Environment, Node, Nodes
+
+
+class _Targets(NamedTuple):
+    folder: Node
+    outputs: list[str]
+    chunked: tuple[str, ...]  # those that were named by their manifest or their chunks
+    lists_chunks: bool
+
+
+class _Reading(NamedTuple):
+    """What of a rule goes in its recipe."""
+
+    lifted: actions.Lifted
+    sources: list[str]
+    texts: list[str]  # of its Value sources
+    places_outputs: bool
+
+
+def command(env: Environment, target: Argument, source: Argument, action: Argument, **given: Argument) -> Nodes:
+    env, values = keywords.resolve(env, given, keywords.COMMAND)
+    values["qualify"] = given.get("qualify")  # PREBUILT_QUALIFY is for models: most commands run none
+    targets, steps = _targets(env, target), actions.read(action)
+    line = actions.joined(steps)
+    lifted = actions.lift(env, line)
+    if lifted.python_path:
+        env = env.Override({"ENV": {**env["ENV"], "PYTHONPATH": lifted.python_path}})
+    if label := next((step.label for step in steps if step.label), ""):
+        env = env.Override({"PREBUILTCOMSTR": label})
+    listed = env.Flatten(source or [])
+    paths = sources.paths_of(env, [each for each in listed if not isinstance(each, Value)])
+    texts = [str(each) for each in listed if isinstance(each, Value)]
+
+    def asked(reading: _Reading) -> Asked:
+        named = [Named(node, role_of(node.name)) for node in files_of(env, sources.nodes_of(env, reading.sources))]
+        merged = values | {"flags": flags.parse(values["flags"]) | reading.lifted.flags}
+        name = values["name"] or os.path.splitext(targets.outputs[0])[0]
+        make_spec = functools.partial(_spec, env, reading, targets, paths, bool(values["in_place"]))
+        made = ask(env, merged, name, targets.folder, Recipe(outputs=targets.outputs), make_spec, named)
+        chunked = targets.chunked or made.declaration.chunked
+        declaration = made.declaration._replace(chunked=chunked, cores=reading.lifted.cores)
+        return with_qualification(env, merged, given, made._replace(declaration=declaration))
+
+    checkout = None if values["tinygrad"] is False else tinygrad_folder(env, values["tinygrad"])
+    # With these two Values forks make SCons notice what a recipe holds anyway, and they differ between machines.
+    repeated = [step.line for step in steps] + ([str(env.Flatten(target))] if targets.lists_chunks else [])
+    counted = sources.without_checkout(env, sources.whole_files(paths), checkout)
+    portable = _Reading(lifted, counted, [text for text in texts if text not in repeated], places_outputs=True)
+    literal = _Reading(actions.lift(env, line, lift_taskset=False), paths, texts, places_outputs=False)
+    return Rule(env, asked(portable), functools.partial(asked, literal)).nodes
+
+
+def _targets(env: Environment, target: Argument) -> _Targets:
+    # By name: a file's node in a VariantDir would be filled with a copy that nothing keeps fresh.
+    paths = [getattr(each, "abspath", None) or env.subst(str(each)) for each in env.Flatten(target)]
+    split = [os.path.split(re.sub("^#/?", "#/", path)) for path in paths]
+    folders = {env.fs.Dir(folder or os.curdir) for folder, _ in split}
+    if len(folders) != 1:
+        raise UsageError("PrebuiltCommand needs its targets, one or more, in one folder: the record goes there")
+    parts = [name for _, name in split if files.whole_name(name) != name]
+    return _Targets(
+        folders.pop(),
+        list(dict.fromkeys(files.whole_name(name) for _, name in split)),
+        tuple(dict.fromkeys(map(files.whole_name, parts))),
+        any(not name.endswith(files.MANIFEST) for name in parts),
+    )
+
+
+def _spec(env: Environment, reading: _Reading, targets: _Targets, listed: list[str], in_place: bool) -> CommandSpec:
+    line = reading.lifted.line
+    substituted = sources.as_substituted(env, listed) if "$" in line else []  # each costs a node
+    texts = tuple(command_line.portable(env, text) for text in reading.texts)
+    spec = CommandSpec(targets.outputs, command_line.expand(env, line, targets.outputs, substituted), in_place, texts)
+    return _placed(env, spec, targets) if reading.places_outputs and not in_place else spec
+
+
+def _placed(env: Environment, spec: CommandSpec, targets: _Targets) -> CommandSpec:
+    """A command that is told where each output goes writes to the stage. Any other must write in place."""
+    staged = command_line.with_outputs_staged(env, spec.command, targets.folder, spec.outputs)
+    if STAGE in spec.command or all(command_line.names_staged(staged, name) for name in spec.outputs):
+        return spec._replace(command=staged)
+    return spec._replace(in_place=True)
