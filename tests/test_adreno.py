@@ -27,7 +27,7 @@ def described(tree, *arguments):
 
 def test_a_cross_build_says_what_is_known(crossed):
     built = crossed.checks()["m"]["prebuilt"]["built"]
-    assert (built["target"], built["ran_on"]) == ("QCOM:IR3", "cpu twins") and built["mesa"].startswith("25.")
+    assert (built["target"], built["ran_on"]) == ("QCOM:IR3", "emulator") and built["mesa"].startswith("25.")
     for output in (crossed.prebuilt("verify", "--load"), crossed.prebuilt("inspect", PICKLE)):
         assert "has not run on an Adreno GPU, and needs DEV=QCOM:IR3 and tinymesa" in output
     jit = described(crossed)["jits"][""]
@@ -94,7 +94,7 @@ def instructions(data, is_wanted):
 def test_a_wrong_instruction_in_the_saved_file_fails_the_replay(crossed, replay):
     data = (crossed / PICKLE).read_bytes()
     add = next(instructions(data, lambda upper: upper >> 21 & 0x73F == 0x200))
-    load = next(instructions(data, lambda upper: upper >> 22 & 0x39F == 0x300))
+    load = next(instructions(data, lambda upper: upper >> 20 & 0xE7F == 0xC00))
 
     def changed(place, word):
         return data[:place] + struct.pack("<Q", word(*struct.unpack_from("<Q", data, place))) + data[place + 8 :]

@@ -2,7 +2,6 @@
 
 import pickle
 
-from prebuilt.build import stood_in
 from prebuilt.build.executor import Local
 from prebuilt.build.stood_in import ON_A_DEVICE
 from prebuilt.children import toolchain
@@ -36,7 +35,7 @@ class Emulated(Local):
         if not kernels and isinstance(spec, ModelSpec):
             raise PrebuiltError(f"there is no recorded {spec.pickle} from a device to take kernels from", ON_A_DEVICE)
         (job.stage.path / adreno.DONORS).write_bytes(pickle.dumps(kernels))
-        built = stood_in.checked(super().compile(job, spec), job)
+        built = super().compile(job, spec)
         for name, digest in origins.items():
             job.console.say(f"{job.name}: every kernel comes from the {name} that it replaces ({digest[:12]})")
         return built._replace(kernels_from=origins, mesa=toolchain.version_of("tinymesa") or "")

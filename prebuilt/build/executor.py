@@ -3,14 +3,14 @@
 from typing import Protocol
 
 from prebuilt import machine
-from prebuilt.build import audit
+from prebuilt.build import audit, stood_in
 from prebuilt.children import rerunning
 from prebuilt.children.child import ChildFailed
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
 from prebuilt.kinds import Spec
 from prebuilt.records import flags
-from prebuilt.records.built import Built
+from prebuilt.records.built import Built, RanOn
 from prebuilt.storage import files, pickles
 from prebuilt.tasks.jits import TIME, Measurement, Rerun, Time
 from prebuilt.tasks.measuring import Measured
@@ -44,7 +44,7 @@ class Local:
                     ) from None
                 raise
         audit.check_imports(job)
-        return _with_toolchain(built, job)
+        return stood_in.checked(_with_toolchain(built, job), job)
 
     def measure(self, job: Job, request: Measurement) -> Measured:
         job.environment.require_clang()
@@ -65,7 +65,7 @@ def _with_toolchain(built: Built, job: Job) -> Built:
     return built._replace(
         target=target,
         cpu=machine.cpu() if target == "CPU" else None,
-        ran_on=environment.ran_on if target else None,
+        ran_on=RanOn.TARGET if target else None,
         python=used.python,
         numpy=used.numpy,
         clang=used.clang,

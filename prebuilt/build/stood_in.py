@@ -2,7 +2,7 @@
 
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
-from prebuilt.records.built import Built
+from prebuilt.records.built import Built, RanOn
 from prebuilt.storage import files
 from prebuilt.tasks import adreno
 from prebuilt.worker.adreno import placeholders
@@ -20,5 +20,12 @@ def checked(built: Built, job: Job) -> Built:
                 raise PrebuiltError(
                     f"{name} has new kernels, which only Qualcomm's compiler can make: {', '.join(new)}", ON_A_DEVICE
                 )
+    return with_place(built, job)
+
+
+def with_place(built: Built, job: Job) -> Built:
+    """With where the job's kernels ran."""
+    if not job.environment.stand_in:
+        return built._replace(ran_on=RanOn.TARGET)
     ran_on, twins = adreno.summary(adreno.noted(job.stage.path))
     return built._replace(ran_on=ran_on, twins=twins)

@@ -17,8 +17,9 @@ from prebuilt.qualify import agreement, evidence, pilot, report
 from prebuilt.qualify.receipts import Receipt
 from prebuilt.qualify.trial import Subject, Trial
 from prebuilt.records import stage, verdict
+from prebuilt.records.built import RanOn
 from prebuilt.records.record import AnyRecord, Qualification, ReceiptKind, Record
-from prebuilt.remote.places import executor_for
+from prebuilt.remote.places import EMULATOR, executor_for
 from prebuilt.scan.declaration import name_in_tree
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import durable
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     console, declaration = Console(), one_model(arguments.model).declaration
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
-        record, executor = _usable(found), executor_for(arguments.on)
+        record, executor = _usable(found), executor_for(arguments.on or EMULATOR)
         made_from = record.recipe if isinstance(record, Record) else found.facts.recipe
         job = Job(declaration, made_from, found.package, staged, console, Host())
         if gpu := executor.absent_gpu(job):
@@ -56,7 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
         finally:
             console.finished(declaration.label)
         disagrees = receipt.kind is ReceiptKind.AGREEMENT and agreement.faults(receipt.comparison)
-        if not disagrees and not _would_replace_real_pilot(receipt, found):
+        if _would_replace_better(receipt, found):
+            console.say(f"{declaration.label} keeps its {receipt.kind} receipt, which says more than this run")
+        elif not disagrees:
             staged.install(trial.stage(receipt, staged.out), console.say)
     if arguments.report:
         durable.replace(arguments.report, report.page(record.name, receipt, milliseconds).encode(errors="replace"))
@@ -82,11 +85,14 @@ def _measure(arguments: argparse.Namespace, trial: Trial) -> tuple[Receipt, list
         return trial.pilot(Subject(job, Path(old.declaration.folder), released.outputs), arguments.budget_ms)
 
 
-def _would_replace_real_pilot(receipt: Receipt, found: Assessment) -> bool:
-    if receipt.kind is not ReceiptKind.PILOT or not pilot.is_rehearsal(receipt):
+def _would_replace_better(receipt: Receipt, found: Assessment) -> bool:
+    """A rehearsal does not replace a real pilot, nor the emulator's agreement the target's."""
+    gathered = evidence.gather(found.declaration, found.record, found.declaration.folder, Digests())
+    if not (held := gathered.summaries.get(receipt.kind)) or receipt.kind in gathered.faults:
         return False
-    summaries = evidence.gather(found.declaration, found.record, found.declaration.folder, Digests()).summaries
-    return ReceiptKind.PILOT in summaries and not summaries[ReceiptKind.PILOT].is_rehearsal
+    if receipt.kind is ReceiptKind.PILOT:
+        return pilot.is_rehearsal(receipt) and not held.is_rehearsal
+    return receipt.ran_on is not RanOn.TARGET and held.ran_on is RanOn.TARGET
 
 
 def _show(label: str, receipt: Receipt) -> int:
@@ -95,7 +101,8 @@ def _show(label: str, receipt: Receipt) -> int:
     print(agreement.table(agreement.rows(receipt.comparison)))
     if receipt.kind is ReceiptKind.AGREEMENT:
         kind = "synthetic samples" if receipt.samples.synthetic else "samples"
-        print(f"{label}: agrees on {receipt.samples.count} {kind}")
+        where = "" if receipt.ran_on is RanOn.TARGET else f", run on {receipt.ran_on.place}"
+        print(f"{label}: agrees on {receipt.samples.count} {kind}{where}")
         return 0
     outcome = pilot.judge(receipt)
     cores = [f"CPU cores: {cores}" for cores in receipt.candidate.cores] if receipt.candidate else []

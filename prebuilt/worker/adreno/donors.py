@@ -70,7 +70,7 @@ def read(file: BinaryIO) -> list[Donor]:
 
     pickles.survey(file)
     file.seek(0)
-    file.seek(8 if file.read(9)[6:] == b"\0\0\x80" else 0)  # the out-of-band forms start with a length
+    pickles.opcodes_length(file)  # leaves the file at the first opcode
     Reader(file, buffers=itertools.repeat(b"")).load()
     return [donor for each in made for donor in _as_donor(each)]
 
