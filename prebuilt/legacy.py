@@ -126,6 +126,15 @@ class Script:
                     raise PrebuiltError(f"the inputs of {model_name} changed, but {pickle} did not", "compile it first")
             durable.replace(check_path, checks.with_record(record))
 
+    def _explain_packaged(self, model_name: str) -> None:
+        """The original script calls a release STALE, and its callers rely on that. `prebuilt verify` passes one."""
+        if self.packaged_prebuilt_matches(model_name):
+            print(
+                f"prebuilt: {model_name} is STALE here only because {model_name}.onnx is absent. Its outputs are the "
+                "recorded ones, so prebuilt verify calls it packaged; check a release with that",
+                file=sys.stderr,
+            )
+
     def main(self, arguments: list[str]) -> int:
         if arguments not in ([], ["verify"], ["write"]):
             print(f"prebuilt: unknown mode {' '.join(arguments)!r}; use verify or write", file=sys.stderr)
@@ -139,7 +148,9 @@ class Script:
                 else:
                     is_fresh = self.verify_prebuilt(name, QCOM_FLAGS)
                     print(f"{name}: {'OK' if is_fresh else 'STALE'}")
-                    status = status if is_fresh else 1
+                    if not is_fresh:
+                        status = 1
+                        self._explain_packaged(name)
         except (PrebuiltError, OSError) as error:
             print(f"prebuilt: {explain(error)}", file=sys.stderr)
             return getattr(error, "exit_status", 1)

@@ -1,59 +1,95 @@
 """Records outputs that this plugin did not build."""
 
+import os
+
 from prebuilt import kinds, machine
-from prebuilt.build import obstacles
-from prebuilt.children.console import Console
+from prebuilt.build import obstacles, stood_in
+from prebuilt.children.child import ChildFailed
+from prebuilt.children.console import Console, Interrupted
+from prebuilt.children.job import Host, Job
 from prebuilt.errors import PrebuiltError
+from prebuilt.kinds import Pinned
 from prebuilt.kinds.model import ModelSpec
-from prebuilt.records import check_file, recipe, stage, verdict
+from prebuilt.records import check_file, flags, recipe, stage, verdict
 from prebuilt.records import record as records
 from prebuilt.records.built import Adopted, Built
+from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.record import LegacyRecord, Record
 from prebuilt.scan import onnx
 from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import pickles
+from prebuilt.storage import files, pickles
 from prebuilt.storage.digests import Digests
+from prebuilt.tasks import adreno
 from prebuilt.verify import load_check
 from prebuilt.verify.assess import Assessment, assess, assess_record
 from prebuilt.verify.declarations import signature
 
 
 def adopt(declaration: Declaration, known: Digests, console: Console) -> None:
-    """Upgrade an old record that verifies, or record files that were built by hand."""
+    """Upgrade an old record that verifies, or record files that were built by hand or that have no source."""
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         found = assess(declaration, Snapshot(known))
         if isinstance(found.record, Record) and found.verdict.has_good_bytes:
             console.say(f"{declaration.label} is already recorded")
             return
         try:
+            if _is_old_release(found):
+                if not found.verdict.has_good_bytes:
+                    raise PrebuiltError(f"it is {found.verdict.summary()}")
+                found = assess(without_source(declaration, declaration.outputs), Snapshot(known))
             record = _record_as_it_is(found, known)
+            if isinstance(spec := kinds.spec_of(record.recipe), ModelSpec):
+                job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Host())
+                record = record._replace(built=_run_against_onnx(job, spec, found, record.built))
         except PrebuiltError as error:
             raise PrebuiltError(f"{declaration.label} cannot be adopted: {error}") from None
+        finally:
+            console.finished(declaration.label)
         staged.install(record, console.say)
-    console.say(f"{declaration.label} adopted ({record.built.adopted}), after a load check")
+    console.say(f"{declaration.label} adopted ({record.built.adopted}), after {_vouching(record)}")
+
+
+def _vouching(record: Record) -> str:
+    if record.built.ran_on:
+        return f"it computed what {record.name}.onnx does"
+    not_run = record.built.not_run
+    return f"a load check; it was not run, since {not_run}" if not_run else "a load check"
+
+
+def without_source(like: Declaration, outputs: list[str]) -> Declaration:
+    """Declares nothing but these files, the device that they name, and the tinygrad of `like`."""
+    paths = [path for name in outputs if files.exists(path := os.path.join(like.folder, name))]
+    target = next(filter(None, (pickles.target_of(files.parts(path)) for path in paths)), "")
+    is_as_declared = target == flags.target(like.flags).partition(":")[0]  # before 0.14, IR3 names only QCOM
+    to_load = like.flags if is_as_declared else load_check.flags_to_load(like.flags, target)
+    settings = recipe.without_options_off(Recipe(outputs=outputs, flags=to_load if target else {}))
+    settings["tinygrad"] = like.settings["tinygrad"]
+    return like._replace(settings=settings, named={}, qualification=None)
+
+
+def _is_old_release(found: Assessment) -> bool:
+    """A model with the forks' record, whose ONNX file was dropped."""
+    is_model = isinstance(kinds.spec_of(found.facts.recipe), ModelSpec)
+    has_onnx = any(recipe.inputs(found.facts.recipe, Role.ONNX).values())
+    return is_model and not has_onnx and isinstance(found.record, LegacyRecord)
 
 
 def _record_as_it_is(found: Assessment, known: Digests) -> Record:
-    declaration, previous, facts = found.declaration, found.record, found.facts
+    declaration, facts, spec = found.declaration, found.facts, kinds.spec_of(found.facts.recipe)
     obstacles.require_whole_tree(found)
     outputs = {name: output.digest or "" for name, output in facts.outputs.items()}
-    first = declaration.outputs[0]
-    signed = bool(previous and previous.signature in facts.old_signatures and previous.outputs == outputs)
-    if previous and not signed and previous.outputs.get(first) == outputs[first]:
-        raise PrebuiltError(
-            f"it is {found.verdict.summary()}\n{first} has not been rebuilt since; compile it with scons"
-        )
+    origin = _origin(found, outputs, has_source=not isinstance(spec, Pinned))
     record = records.new(declaration.name, facts.recipe, outputs, Built(), declaration.layout())
     if not (judged := verdict.judge(record, facts._replace(cpu_shortfall="", qualification_faults=()))).ok:
         raise PrebuiltError(f"it is {judged.summary()}")
 
-    declared = recipe.target(facts.recipe)
+    declared, first = recipe.target(facts.recipe), declaration.outputs[0]
     actual = pickles.target_of(list(facts.outputs[first].parts)) if first.endswith(".pkl") else ""
     if declared and actual and actual not in (declared, declared.partition(":")[0]):
         raise PrebuiltError(f"{first} is for {actual}, and the flags are for {declared}", "name its true profile")
     types = {}
-    if isinstance(kinds.spec_of(facts.recipe), ModelSpec):
+    if isinstance(spec, ModelSpec):
         types = {name: value.dtype for name, value in onnx.read(declaration.path(declaration.onnx)).inputs.items()}
     load_check.check(declaration, found.package, types)
     built = Built(
@@ -61,9 +97,67 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
         target=declared or actual,
         cpu=machine.cpu() if actual == "CPU" else None,
         input_types=types,
-        adopted=Adopted.OLD_RECORD if signed else Adopted.BY_HAND,
+        adopted=origin,
     )
-    return record._replace(signature=signature(declaration, known), built=built)
+    # With no source a signature cannot be made again, and the old one is still true of the same bytes.
+    kept = found.record.signature if found.record and found.record.outputs == outputs else None
+    return record._replace(
+        signature=kept if origin is Adopted.NO_SOURCE else signature(declaration, known), built=built
+    )
+
+
+def _origin(found: Assessment, outputs: dict[str, str], has_source: bool) -> Adopted:
+    """Refuses the very bytes that a record says are stale."""
+    previous, first = found.record, found.declaration.outputs[0]
+    is_unchanged = previous is not None and previous.outputs.get(first) == outputs[first]
+    if not has_source:
+        if is_unchanged and isinstance(previous, Record):
+            raise PrebuiltError(
+                f"it is {found.verdict.summary()}\n{first} is the one that was pinned",
+                "get one that was made for this tinygrad, or delete its record if you know that it was",
+            )
+        return Adopted.NO_SOURCE
+    if previous and previous.signature in found.facts.old_signatures and previous.outputs == outputs:
+        return Adopted.OLD_RECORD
+    was_pinned = isinstance(previous, Record) and previous.built.adopted is Adopted.NO_SOURCE
+    if is_unchanged and not was_pinned:
+        raise PrebuiltError(
+            f"it is {found.verdict.summary()}\n{first} has not been rebuilt since", "compile it with scons"
+        )
+    return Adopted.BY_HAND
+
+
+def _for_its_device(declaration: Declaration, record: Record) -> Declaration:
+    """The flags may leave the device to tinygrad, which could choose another here."""
+    to_load = load_check.flags_to_load(declaration.flags, record.built.target)
+    return declaration._replace(settings=declaration.settings | {"flags": to_load})
+
+
+def _run_against_onnx(job: Job, spec: ModelSpec, found: Assessment, built: Built) -> Built:
+    """The replay check, as a build gets it. Where this machine cannot run the pickle, the result says why."""
+    from prebuilt.kinds import model_steps
+
+    environment = job.environment
+    if environment.stand_in and not environment.clang:
+        return built._replace(not_run="there was no clang for the emulator")
+    copies = [job.stage.path / "adopted" / name for name in spec.outputs]
+    for copy in copies:
+        files.join(list(found.facts.outputs[copy.name].parts), copy)
+    try:
+        with job.gpu():
+            replayed = model_steps.check_existing(job, *copies)
+    except (ChildFailed, Interrupted):
+        raise
+    except PrebuiltError as error:
+        for run in adreno.noted(job.stage.path):
+            if run.how is adreno.How.IMPOSSIBLE:
+                return built._replace(not_run=f"its kernel {run.kernel} needs a device: {run.why}")
+        raise PrebuiltError(
+            f"it does not compute what {job.declaration.onnx} does: {error.cause}",
+            "it may be made from other weights, so compile it with scons",
+        ) from None
+    built = built._replace(checks=(*built.checks, *replayed.checks), kernels=replayed.kernels)
+    return stood_in.with_place(built, job)
 
 
 def refresh(declaration: Declaration, known: Digests, console: Console) -> None:

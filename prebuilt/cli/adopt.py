@@ -1,11 +1,13 @@
 """Record pickles without compiling them.
 
 A folder: upgrade each old record under it that verifies. A model's .onnx file: record the pickles beside it,
-built by hand. For anything else that an SConscript declares, use scons --prebuilt-adopt.
+built by hand. A .pkl file with no source, such as a download: pin its bytes, its device and the tree's tinygrad.
+For anything else that an SConscript declares, use scons --prebuilt-adopt.
 """
 
 import argparse
 import os
+import re
 from collections.abc import Iterator
 
 from prebuilt import kinds
@@ -15,7 +17,7 @@ from prebuilt.cli import options
 from prebuilt.errors import PrebuiltError
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import check_file, flags
-from prebuilt.records.record import Record
+from prebuilt.records.record import AnyRecord, Record
 from prebuilt.scan.declaration import Declaration
 from prebuilt.storage import files
 from prebuilt.storage.digests import Digests
@@ -41,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     declarations = list(_declarations(arguments))
     if not declarations:
         raise PrebuiltError(
-            f"no record under {', '.join(arguments.paths)}", "to record hand-built pickles, name the .onnx file"
+            f"no record under {', '.join(arguments.paths)}",
+            "to record pickles that have none, name the .onnx or the .pkl file",
         )
     for declaration in declarations:
         try:
@@ -58,10 +61,15 @@ def _declarations(arguments: argparse.Namespace) -> Iterator[Declaration]:
 
     for path in arguments.paths:
         folder, file = os.path.split(files.whole_name(os.path.abspath(path)))
-        if file.endswith((".onnx", "_tinygrad.pkl")):
-            name = file.removesuffix(".onnx").removesuffix("_tinygrad.pkl")
-            record = check_file.in_folder(folder).get(name) if arguments.refresh else None
-            yield from_record(folder, record) if record else model(os.path.realpath(folder), name)
+        if file.endswith((".onnx", ".pkl")):
+            name = re.sub(r"(\.onnx|_tinygrad\.pkl|_metadata\.pkl|\.pkl)$", "", file)
+            declaration, checks = model(os.path.realpath(folder), name), check_file.in_folder(folder)
+            is_models = file in declaration.outputs and files.exists(declaration.path(declaration.onnx))
+            if file.endswith(".onnx") or is_models:
+                record = checks.get(name) if arguments.refresh else None
+                yield from_record(folder, record) if record else declaration
+            else:
+                yield _for_pickle(file, declaration, list(checks.records()))
             continue
         for found in check_file.find(path):
             folder = os.path.dirname(os.path.realpath(found))
@@ -70,3 +78,18 @@ def _declarations(arguments: argparse.Namespace) -> Iterator[Declaration]:
                     yield model(folder, record.name)
                 elif isinstance(kinds.spec_of(record.recipe), ModelSpec) or not arguments.refresh:
                     yield from_record(folder, record)
+
+
+def _for_pickle(file: str, model: Declaration, records: list[AnyRecord]) -> Declaration:
+    """For a pickle with no ONNX file beside it. `model` is what one would declare."""
+    owner = next((record for record in records if file in record.outputs), None)
+    if isinstance(owner, Record):
+        return from_record(model.folder, owner)
+    if owner:
+        return adopt.without_source(model._replace(name=owner.name), sorted(owner.outputs, reverse=True))
+    if not files.exists(os.path.join(model.folder, file)):
+        raise PrebuiltError(f"{os.path.join(model.folder, file)} is missing", "check the path")
+    if any(record.name == model.name for record in records):
+        raise PrebuiltError(f"{file} would be recorded as {model.name}, which is another's name", "rename the file")
+    pair = [name for name in model.outputs if files.exists(os.path.join(model.folder, name))]
+    return adopt.without_source(model, pair if file in pair else [file])

@@ -33,6 +33,7 @@ class Precision(enum.StrEnum):
 class Adopted(enum.StrEnum):
     OLD_RECORD = "old record"
     BY_HAND = "built by hand"
+    NO_SOURCE = "no source"
 
 
 class Agreed(NamedTuple):
@@ -84,6 +85,8 @@ class Built(NamedTuple):
 
     def _origin(self) -> str:
         """How it was made, unless that was by a compile on its own target."""
+        if self.adopted is Adopted.NO_SOURCE:
+            return "adopted, not built, and with no source: only its bytes, its device and its tinygrad are pinned"
         if self.adopted and self.ran_on:
             return f"adopted, not built: it computed what its ONNX file does, run on {self.ran_on.place}"
         if self.adopted:
