@@ -19,15 +19,15 @@ from prebuilt.children.job import Host, Job
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.kinds import Spec
 from prebuilt.qualify import agreement, evidence, receipts
+from prebuilt.records import check_file, stage
 from prebuilt.records import record as records
-from prebuilt.records import stage
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, ReceiptKind, Record
 from prebuilt.records.stage import Stage
 from prebuilt.records.verdict import State
 from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import cache, digests, files
+from prebuilt.storage import cache, digests, files, gitignore
 from prebuilt.storage.digests import Digests
 from prebuilt.stores import entries
 from prebuilt.stores.entries import Miss, Store
@@ -50,6 +50,7 @@ class Options(NamedTuple):
     shared: Store | None = None
     push: bool = False
     when: Callable[[], object] | None = None  # whether the hardware is ready
+    runs_here: bool = True  # False for a build that PrebuiltSelect passed over
 
 
 class _Origin(enum.StrEnum):
@@ -76,10 +77,11 @@ class Build:
     def run(self) -> None:
         try:
             is_new = self._update()
-            if self.options.push and self.options.shared:
+            if self.options.push and self.options.shared and not self.declaration.is_local:
                 self._push(self.options.shared, is_new)
         except _Excused as excuse:
-            if self.options.strict or self.options.mode is Mode.FROZEN or machine.is_device():
+            is_needed = not self.declaration.is_local and (self.options.mode is Mode.FROZEN or machine.is_device())
+            if self.options.strict or is_needed:
                 raise
             self.console.warn(f"warning: {excuse}")
         finally:
@@ -110,12 +112,13 @@ class Build:
         return stage.held(self.declaration.folder, self.declaration.name, wait)
 
     def _assess(self) -> Assessment:
-        return assess(self.declaration, Snapshot(self.known), runs_here=True)
+        return assess(self.declaration, Snapshot(self.known), self.options.runs_here)
 
     def _reuses(self, found: Assessment) -> bool:
         """True if nothing is to be done. Raises if what is to be done is not allowed."""
         judged = found.verdict
-        may_replace = self.options.replace and not judged.ok
+        was_local = isinstance(found.record, Record) and found.record.layout.placement.local
+        may_replace = was_local or (self.options.replace and not judged.ok)
         if not may_replace and (advice := obstacles.other_device(found)):
             raise _Excused(advice)
         if judged.ok and not self.forced:
@@ -128,6 +131,8 @@ class Build:
         if fault := obstacles.outputs_in_lfs(found) or (needs_inputs and obstacles.unreadable_input(found)):
             raise PrebuiltError(f"{self.name} cannot be built: {fault}\n{UNTOUCHED}")
         if needs_inputs and (obstacle := obstacles.absent_inputs(found)):
+            if self.declaration.is_local:  # as in a release
+                raise _Excused(f"{self.name} is not built: {obstacle}")
             raise self._cannot(found, obstacle)
         return False
 
@@ -240,6 +245,10 @@ class Build:
         self._require_staged(record, staged)
         for name in self.declaration.chunked or ():
             files.split(staged.out / name)
+        if isinstance(record, Record):
+            record = record._replace(layout=record.layout._replace(placement=self.declaration.layout().placement))
+        tell_git = gitignore.ignore if self.declaration.is_local else gitignore.let_in
+        tell_git(self.declaration.folder, [*record.pinned_files, check_file.NAME])
         staged.install(record, self.console.say)
 
     def _require_staged(self, record: AnyRecord, staged: Stage) -> None:

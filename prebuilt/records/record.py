@@ -34,6 +34,14 @@ class Pin(NamedTuple):
     precision: str = ""
 
 
+class Placement(NamedTuple):
+    """Whom a build is for."""
+
+    local: bool = False  # this machine only: commit=False
+    selected_in: str = ""  # the folder of its PrebuiltSelect, from the root
+    rank: int = 0  # how many committed builds of the same files that lists before it
+
+
 class Layout(NamedTuple):
     """Where the inputs are. It decides no output, so it is not in the key."""
 
@@ -41,6 +49,7 @@ class Layout(NamedTuple):
     import_path: tuple[str, ...] = ()
     tinygrad: str = ""  # a checkout outside the tree
     spelling: str = ""  # of the flags, for the forks' signature
+    placement: Placement = Placement()
 
 
 class Qualification(NamedTuple):

@@ -29,7 +29,7 @@ class _Journal(NamedTuple):
     before: Contents
     previous: Json | None  # the check file's entry when this began
     after: Contents | None = None  # None while a command runs, before there is anything to install
-    entry: Json | None = None
+    entry: Json | None = None  # None, with `after`, takes the record out
 
 
 class Stage:
@@ -55,9 +55,30 @@ class Stage:
                 after = dict.fromkeys(map(os.path.basename, files.forms(self.folder / whole))) | after
             before = {name: digest_of(self.folder / name) for name in after}
             self._save_displaced(before, after, previous, say)
-            durable.write(self._next_check_file, checks.with_record(record))
+            self._write_next(checks, record)
             self._begin(_Journal(before, checks.document.get(self.name), after, record.entry()))
             self._rename(after)
+
+    def remove(self) -> None:
+        """Take the record out of the check file, and its files out of the folder."""
+        with durable.locked(self.folder):
+            checks = check_file.in_folder(self.folder)
+            if not (record := checks.get(self.name)):
+                return
+            forms = [Path(form) for name in record.pinned_files for form in files.forms(self.folder / name)]
+            before: Contents = {form.name: digest_of(form) for form in forms}
+            self._save_displaced(before, {}, record, say=lambda _: None)
+            self._write_next(checks, None)
+            self._begin(_Journal(before, checks.document.get(self.name), dict.fromkeys(before)))
+            self._rename(dict.fromkeys(before))
+
+    def _write_next(self, checks: check_file.CheckFile, record: AnyRecord | None) -> None:
+        """Empty for no check file at all."""
+        if record:
+            durable.write(self._next_check_file, checks.with_record(record))
+        else:
+            others = {name: entry for name, entry in checks.document.items() if name != self.name}
+            durable.write(self._next_check_file, documents.render(others) if others else b"")
 
     def _save_displaced(
         self,
@@ -88,7 +109,10 @@ class Stage:
                 else:
                     os.unlink(self.folder / name)
         durable.flush(self.folder)
-        os.replace(self._next_check_file, self.folder / check_file.NAME)
+        if self._next_check_file.stat().st_size:
+            os.replace(self._next_check_file, self.folder / check_file.NAME)
+        else:
+            os.unlink(self.folder / check_file.NAME)
         durable.flush(self.folder)
         os.unlink(self._journal)
 
@@ -118,6 +142,7 @@ class Stage:
                     os.replace(written, self.out / os.path.basename(written))
         finally:
             self._restore(before)
+            shutil.rmtree(self._backup)  # agreement may run the command again
 
     def _restore(self, before: Contents) -> None:
         for whole in {files.whole_name(name) for name in before}:
@@ -146,8 +171,7 @@ class Stage:
                 for path in self._backup.iterdir():
                     save_copy(path, digests.of_bytes([path]))
             elif same_record and all(self._can_finish(name, before.get(name), after[name]) for name in after):
-                record = records.parse(self.name, entry, self._journal)
-                durable.write(self._next_check_file, checks.with_record(record))
+                self._write_next(checks, records.parse(self.name, entry, self._journal) if entry else None)
                 self._rename(after)
             self._journal.unlink(missing_ok=True)
 

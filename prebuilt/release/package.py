@@ -11,7 +11,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
-from prebuilt.release import archive, contents, provenance
+from prebuilt.release import archive, contents, provenance, selected
 from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import checksums, digests, documents, durable, files, signing
 from prebuilt.storage.chunking import chunkable
@@ -20,6 +20,7 @@ from prebuilt.verify.assess import Assessment
 
 def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
     """Files keep their paths from `base`. Returns how many records it holds."""
+    selected.refuse_local(assessments)
     is_archive = out.name.endswith(ARCHIVE_SUFFIXES)
     if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
         raise PrebuiltError(f"{out} exists, and is not just an earlier release", "remove it, or name another")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from prebuilt.records import flags, recipe
 from prebuilt.records.recipe import Recipe, Role, Tinygrad
-from prebuilt.records.record import Layout, Qualification, Record
+from prebuilt.records.record import Layout, Placement, Qualification, Record
 from prebuilt.scan import tinygrad_tree
 
 _NAMED_ROLES = (Role.ONNX, Role.SCRIPT, Role.SOURCE, Role.SAMPLES)  # inputs of the other roles are found by scanning
@@ -24,6 +24,7 @@ class Declaration(NamedTuple):
     chunked: tuple[str, ...] | None = None  # the outputs that are stored in chunks; None takes either form
     qualification: Qualification | None = None
     in_archive: bool = False  # then any input may be absent, and tinygrad counts only if it is named
+    placement: Placement | None = None  # None takes whichever is recorded
     cores: str = ""  # the arguments of the taskset that its command began with
     has_namesake: bool = False  # another build of this run would have the same label
 
@@ -48,6 +49,10 @@ class Declaration(NamedTuple):
         folder = os.path.basename(self.folder)
         return f"{folder}/{self.name}" if folder in flags.PROFILES else self.name
 
+    @property
+    def is_local(self) -> bool:
+        return bool(self.placement and self.placement.local)
+
     def is_chunked(self, output: str) -> bool | None:
         return None if self.chunked is None else output in self.chunked
 
@@ -57,6 +62,7 @@ class Declaration(NamedTuple):
     def layout(self) -> Layout:
         """What `as_recorded` needs besides the recipe."""
         layout = Layout(os.path.relpath(self.root, self.folder), self.import_path, spelling=self.spelling)
+        layout = layout._replace(placement=self.placement or Placement())
         if self.tinygrad and "path" not in self.settings.get("tinygrad", {}):
             return layout._replace(tinygrad=os.path.relpath(self.tinygrad, self.root))
         return layout
@@ -102,6 +108,7 @@ def as_recorded(folder: str, record: Record) -> Declaration:
         record.layout.import_path,
         os.path.normpath(os.path.join(root, tinygrad)) if tinygrad else None,
         qualification=record.qualification,
+        placement=record.layout.placement,
     )
 
 

@@ -7,7 +7,7 @@ from prebuilt.errors import UsageError
 from prebuilt.kinds import Spec
 from prebuilt.records import check_file, flags, recipe
 from prebuilt.records.recipe import Recipe, Role
-from prebuilt.records.record import Qualification
+from prebuilt.records.record import Placement, Qualification
 from prebuilt.scan import tinygrad_tree
 from prebuilt.scan.declaration import Declaration, is_inside, name_in_tree, tinygrad_settings
 from prebuilt.storage import files, typed
@@ -69,6 +69,7 @@ def ask(
         import_path=tuple(filter(is_inside, (os.path.relpath(path, root) for path in python_path))),
         tinygrad=tinygrad,
         chunked=chunkable(outputs) if values["chunk"] else (),
+        placement=Placement(local=not values["commit"]),
     )
     if values["when"] is not None and not callable(values["when"]):
         raise UsageError(f"{name}: when= takes a function, not {values['when']!r}", "pass it without calling it")

@@ -16,12 +16,14 @@ from prebuilt.tool.scons import Environment, Nodes
 
 def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked) -> Options:
     variables = {name: os.pathsep.join(map(str, env.Flatten(value))) for name, value in env["ENV"].items()}
-    elsewhere = run.option("on") or _setting(env, "PREBUILT_ON")
+    is_local = asked.declaration.is_local
+    elsewhere = None if is_local else run.option("on") or _setting(env, "PREBUILT_ON")
+    wants_all = bool({ALL, VERIFY} & set(map(str, SCons.Script.COMMAND_LINE_TARGETS)))
     return Options(
         executor_for(elsewhere),
         Mode(run.option("mode")),
         replace=run.option("replace"),
-        strict=_was_named(outputs),
+        strict=run.was_named(outputs) or (wants_all and not is_local),
         host=Host(variables, _jobs()),
         shared=_shared_store(run, env),
         push=run.option("push"),
@@ -58,12 +60,3 @@ def _shared_store(run: Run, env: Environment) -> Store | None:
 
     backend = run.once(("store", url), lambda: open_store(url, run.console))
     return Store(backend, backend.name, _setting(env, "PREBUILT_SIGNERS"), _setting(env, "PREBUILT_SIGN"))
-
-
-def _was_named(outputs: Nodes) -> bool:
-    paths = {node.abspath for node in outputs}
-    starts = (SCons.Script.GetLaunchDir(), outputs[0].fs.Top.abspath)
-    return any(
-        target in (ALL, VERIFY) or any(os.path.normpath(os.path.join(s, target.lstrip("#"))) in paths for s in starts)
-        for target in map(str, SCons.Script.COMMAND_LINE_TARGETS)
-    )

@@ -16,6 +16,7 @@ SHARED: Values = {
     "chunk": False,
     "work_groups": None,
     "when": None,
+    "commit": True,
 }
 MODEL = SHARED | {
     "compiler": None,

@@ -10,8 +10,8 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.scan import tinygrad_tree
 from prebuilt.scan.declaration import Declaration, is_inside
 from prebuilt.storage import digests, documents, files
-from prebuilt.tool.run import Run
-from prebuilt.tool.scons import Environment, Node
+from prebuilt.tool.run import ALL, Run
+from prebuilt.tool.scons import Environment, Node, Nodes
 
 
 def actual(node: Node) -> Node:
@@ -46,7 +46,20 @@ def _is_gone(dependency: Node, *_: object) -> bool:
     return not dependency.exists()
 
 
-def output_changed(dependency: Node, target: Node, previous: object, *_: object) -> bool:
+def protect(env: Environment, outputs: Nodes, maker: object, folder: Node) -> None:
+    """Keeps SCons from deleting or caching them. `maker` has a `run`."""
+    for node in outputs:
+        node.attributes.prebuilt = maker
+        node.Decider(_output_changed)
+    env.Precious(outputs)
+    env.NoClean(outputs)
+    env.NoCache(outputs)  # a CacheDir hit is unverified, and a partial one deletes even precious files
+    env.Alias(ALL, outputs)
+    if folder.srcnode() is not folder:
+        env.Depends(folder, outputs)
+
+
+def _output_changed(dependency: Node, target: Node, previous: object, *_: object) -> bool:
     """For what depends on an output: its joined bytes count, whatever its mtime and the tree's Decider."""
     try:
         parts = files.parts(dependency.abspath.removesuffix(files.MANIFEST))

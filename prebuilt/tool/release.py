@@ -14,15 +14,13 @@ from prebuilt.tool import keywords
 from prebuilt.tool.rule import Rule
 from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Argument, Environment, Failure, Node, Nodes
+from prebuilt.tool.select import Selection
 from prebuilt.verify.assess import assess
 
 
 def release(env: Environment, target: Argument, source: Argument, **given: Argument) -> Nodes:
     env, values = keywords.resolve(env, given, keywords.RELEASE)
-    nodes = env.arg2nodes(source, env.fs.Entry)
-    if strangers := [str(node) for node in nodes if not isinstance(getattr(node.attributes, "prebuilt", None), Rule)]:
-        raise UsageError(f"PrebuiltRelease takes what the other builders return, and {strangers[0]} is not that")
-    rules = list(dict.fromkeys(node.attributes.prebuilt for node in nodes))
+    rules = _committed_rules(env.arg2nodes(source, env.fs.Entry))
     values["sign"] = values["sign"] and env.File(values["sign"]).srcnode().abspath
     required = flags.resolve(values["require_profile"], values["require_flags"])[0]
     if values["chunk_over"] is not None:
@@ -36,6 +34,17 @@ def release(env: Environment, target: Argument, source: Argument, **given: Argum
     env.Precious(built)
     env.NoCache(built)
     return built
+
+
+def _committed_rules(nodes: list[Node]) -> list[Rule]:
+    rules: list[Rule] = []
+    for node in nodes:
+        if not isinstance(maker := getattr(node.attributes, "prebuilt", None), Rule | Selection):
+            raise UsageError(f"PrebuiltRelease takes what the other builders return, and {node} is not that")
+        rules += maker.rules if isinstance(maker, Selection) else [maker]
+    if not (committed := [rule for rule in dict.fromkeys(rules) if not rule.placement.local]):
+        raise UsageError("PrebuiltRelease has no committed build to release", "give it one without commit=False")
+    return committed
 
 
 class _Contents(Value):  # type: ignore[misc]

@@ -15,17 +15,18 @@ from SCons.Node import NodeList
 from SCons.Node.Python import Value
 from SCons.Scanner import ScannerBase
 
+from prebuilt import machine
 from prebuilt.errors import PrebuiltError, UsageError, explain
 from prebuilt.kinds import Spec
-from prebuilt.records import recipe
+from prebuilt.records import flags, recipe
 from prebuilt.records.recipe import Role
-from prebuilt.records.record import Record
+from prebuilt.records.record import Placement, Record
 from prebuilt.records.verdict import State
 from prebuilt.scan.declaration import Declaration, as_recorded
 from prebuilt.storage import files
 from prebuilt.tool import nodes
 from prebuilt.tool.asked import Asked, Named
-from prebuilt.tool.run import ALL, Run, failure
+from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Environment, Failure, Node
 from prebuilt.verify.assess import Assessment, assess
 
@@ -36,6 +37,13 @@ class Rule:
         self.run, self.env, self.asked, self._literal = Run.of(env), env, asked, literal
         self._assessed: tuple[object, Assessment | None] = (None, None)
         run, declaration, folder = self.run, asked.declaration, asked.folder
+        self.placement = declaration.placement or Placement()  # a PrebuiltSelect adds to it
+        self.is_passed_over = False
+        if run.local_folders.setdefault(declaration.folder, self.placement.local) != self.placement.local:
+            raise UsageError(
+                f"{folder} would hold committed builds and commit=False ones, which cannot share a check file",
+                f"give {declaration.name} another folder",
+            )
         names = [name + files.MANIFEST if declaration.is_chunked(name) else name for name in declaration.outputs]
         self.nodes = NodeList(map(folder.srcnode().File, names))
         if (declaration.folder, declaration.name) in run.rules or any(node.has_builder() for node in self.nodes):
@@ -49,15 +57,33 @@ class Rule:
         _BUILDER(nodes.environment(env), self.nodes, [verdict])
         if "tinygrad" in declaration.settings:
             env.Depends(self.nodes, nodes.tinygrad(run, declaration))
-        for node in self.nodes:
-            node.attributes.prebuilt = self
-            node.Decider(nodes.output_changed)
-        env.Precious(self.nodes)
-        env.NoClean(self.nodes)
-        env.NoCache(self.nodes)  # a CacheDir hit is unverified, and a partial one deletes even precious files
-        env.Alias(ALL, self.nodes)
-        if folder.srcnode() is not folder:
-            env.Depends(folder, self.nodes)
+        nodes.protect(env, self.nodes, self, folder)
+
+    @property
+    def label(self) -> str:
+        return self.declaration.label
+
+    @functools.cached_property
+    def is_stripped(self) -> bool:
+        """Whether a strip has moved its build to the selected paths."""
+        declaration = self.asked.declaration
+        if not self.placement.selected_in or self.run.record(declaration.folder, declaration.name):
+            return False
+        moved = self.run.record(declaration.path(self.placement.selected_in), declaration.name)
+        return bool(moved and moved.layout.placement == self.placement)
+
+    @functools.cached_property
+    def is_idle(self) -> bool:
+        """Whether it is a build for this machine only that nothing asks for."""
+        if not self.placement.local or self.run.was_named(self.nodes):
+            return False
+        if self.is_passed_over or self.run.option("mode") == "frozen" or self.run.option("adopt"):
+            return True
+        return not self.placement.selected_in and machine.is_device() and self._has_rival_for_device()
+
+    def _has_rival_for_device(self) -> bool:
+        outputs, others = self.asked.declaration.outputs, (rule.declaration for rule in self.run.rules.values())
+        return any(not d.is_local and d.outputs == outputs and "QCOM" in flags.devices(d.flags) for d in others)
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -72,12 +98,14 @@ class Rule:
     def _readings(self) -> list[Declaration]:
         """The declarations that its record may be of. A new build is of the last."""
         readings = [self.asked.whole(self.spec)]
-        record = self.run.record(readings[0].folder, readings[0].name)
+        folder = readings[0].path(self.placement.selected_in) if self.is_stripped else readings[0].folder
+        record = self.run.record(folder, readings[0].name)
         if self._literal and record and _may_be_literal(record, readings[0]) and self.run.option("mode") != "force":
             with contextlib.suppress(UsageError):  # then no record can have been made so
                 literal = self._literal()
                 readings.insert(0, literal.whole(literal.make_spec()))
-        return [each._replace(has_namesake=self.run.labels[each.label] > 1) for each in readings]
+        has_namesake = self.run.labels[readings[0].label] > 1
+        return [each._replace(folder=folder, placement=self.placement, has_namesake=has_namesake) for each in readings]
 
     def assessment(self) -> Assessment | None:
         """None where the action has an error to report. SCons asks often, and before inputs are generated."""
@@ -86,7 +114,8 @@ class Rule:
             found = None
             with contextlib.suppress(PrebuiltError, OSError):
                 for reading in self._readings:
-                    if (found := assess(reading, self.run.snapshot, runs_here=True)).verdict.has_good_bytes:
+                    found = assess(reading, self.run.snapshot, runs_here=not self.is_passed_over)
+                    if found.verdict.has_good_bytes:
                         break
             self._assessed = moment, found
         return self._assessed[1]
@@ -100,6 +129,8 @@ class Rule:
 
         An absent input is left out: SCons would stop at it, and a release has no ONNX.
         """
+        if self.is_idle and self.is_passed_over:
+            return []
         inputs = [each.actual() for each in self.asked.named]
         if found := self.assessment():
             roles = (role for role in Role if role is not Role.SAMPLES)
@@ -109,6 +140,8 @@ class Rule:
         return [each for each in dict.fromkeys(map(nodes.stored, inputs)) if each.has_builder() or each.exists()]
 
     def _needs_action(self, *_: object) -> bool:
+        if self.is_idle:
+            return False
         found = self.assessment()
         if not found or found.verdict.state is not State.FRESH:
             return True
@@ -117,16 +150,21 @@ class Rule:
         return self.run.snapshot.has_stage(self.declaration.folder)
 
     def act(self) -> Failure | None:
+        if self.is_idle:
+            return None
         from prebuilt.build.adopt import adopt
         from prebuilt.build.build import Build
+        from prebuilt.build.selecting import bring_home
         from prebuilt.tool.build_options import options_for
 
         run = self.run
         try:
+            if self.placement.selected_in and not self.placement.local and run.option("mode") != "frozen":
+                bring_home(self.declaration, run.console)
             if run.option("adopt"):
                 adopt(self.declaration, run.digests, run.console)
             else:
-                options = options_for(run, self.env, self.nodes, self.asked)
+                options = options_for(run, self.env, self.nodes, self.asked)._replace(runs_here=not self.is_passed_over)
                 Build(self.declaration, self.spec, options, run.digests, run.console).run()
         except (PrebuiltError, OSError) as error:
             return failure(explain(error))
@@ -156,6 +194,8 @@ def _act(target: list[Node], source: list[Node], env: Environment) -> Failure | 
 def _announce(target: list[Node], source: list[Node], env: Environment) -> str | None:
     """The action speaks for itself. Under -n it does not run, so the verdict is printed for it."""
     rule = _rule_of(target[0])
+    if rule.is_idle:
+        return None
     if custom := env.subst("$PREBUILTCOMSTR", target=target, source=[each.actual() for each in rule.asked.named]):
         return str(custom)
     if not env.GetOption("no_exec"):

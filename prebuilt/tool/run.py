@@ -66,6 +66,7 @@ class Run:
         self.root: str = os.path.realpath(env.fs.Top.abspath)
         self.rules: dict[tuple[str, str], Declared] = {}
         self.labels: Counter[str] = Counter()
+        self.local_folders: dict[str, bool] = {}  # whether the builds in each are commit=False
         self._made: dict[Hashable, object] = {}
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
@@ -77,6 +78,13 @@ class Run:
 
     def option(self, name: str) -> Argument:
         return SCons.Script.GetOption(f"prebuilt_{name}")
+
+    def was_named(self, outputs: Nodes) -> bool:
+        """Whether one of them is a target on the command line."""
+        paths = {node.abspath for node in outputs}
+        starts = (SCons.Script.GetLaunchDir(), outputs[0].fs.Top.abspath)
+        targets = (str(target).lstrip("#") for target in SCons.Script.COMMAND_LINE_TARGETS)
+        return any(os.path.normpath(os.path.join(start, target)) in paths for target in targets for start in starts)
 
     def once(self, what: Hashable, make: Callable[[], T]) -> T:
         """The one such thing of this run."""

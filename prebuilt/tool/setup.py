@@ -13,6 +13,7 @@ from prebuilt.tool.scons import Argument, Environment, Nodes
 _BUILDERS = {
     "PrebuiltModel": ("model", "model"),
     "PrebuiltCommand": ("command", "command"),
+    "PrebuiltSelect": ("select", "select"),
     "PrebuiltRelease": ("release", "release"),
     "PrebuiltQuantize": ("derived", "quantize"),
     "PrebuiltAIHub": ("derived", "aihub"),

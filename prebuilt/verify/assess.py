@@ -56,6 +56,8 @@ def assess_record(
             vouched=_vouched(declaration, found.recipe, record, snapshot),
             cpu_shortfall=machine.cpu_shortfall(record.built.cpu),
         )
+        if declaration.placement not in (None, record.layout.placement):
+            facts = _cluttered(facts, "its record does not say what commit= and PrebuiltSelect now do")
     if isinstance(record, LegacyRecord) and not found.faults and not found.pointers:
         spellings = {declaration.spelling, flags.resolve(None, declaration.flags)[1]}
         signatures = (signature(declaration, snapshot.digests, spelling) for spelling in spellings)
@@ -66,6 +68,11 @@ def assess_record(
         evidence = gather(declaration, record, declaration.folder, snapshot.digests)
         facts = facts._replace(qualification_faults=tuple(evidence.faults.values()), notes=tuple(evidence.notes()))
     return Assessment(declaration, record, facts, found.package)
+
+
+def _cluttered(facts: Facts, reason: str) -> Facts:
+    name, output = next(iter(facts.outputs.items()))
+    return facts._replace(outputs=facts.outputs | {name: output._replace(clutter=(*output.clutter, reason))})
 
 
 def assess_together(pairs: Iterable[tuple[Declaration, AnyRecord | None]], snapshot: Snapshot) -> list[Assessment]:

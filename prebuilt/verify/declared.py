@@ -14,7 +14,7 @@ def check_declarations(
     root: str, declarations: list[Declaration], snapshot: Snapshot, say: Callable[[str], None]
 ) -> list[str]:
     faults = [] if declarations else ["nothing is declared; add env.PrebuiltModel(...) to an SConscript"]
-    pairs = [(each, snapshot.check_file(each.folder).get(each.name)) for each in declarations]
+    pairs = [(each, snapshot.check_file(each.folder).get(each.name)) for each in declarations if not each.is_local]
     for each in assess_together(pairs, snapshot):
         declaration, found = each.declaration, each.verdict
         label = os.path.relpath(os.path.join(declaration.folder, declaration.name), root)
@@ -34,6 +34,8 @@ def _orphans(root: str, declarations: list[Declaration], snapshot: Snapshot) -> 
     faults = []
     for folder in sorted({folder for folder, _ in declared} | set(map(os.path.dirname, check_file.find(root)))):
         for record in snapshot.check_file(folder).records():
+            if isinstance(record, Record) and record.layout.placement.local:
+                continue
             ours = isinstance(record, Record) and os.path.normpath(os.path.join(folder, record.layout.root)) == root
             in_scope = ours or any(folder == each for each, _ in declared)
             if in_scope and not related & {(folder, record.name), (os.path.dirname(folder), record.name)}:

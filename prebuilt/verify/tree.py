@@ -12,7 +12,7 @@ from prebuilt.records.recipe import Role
 from prebuilt.records.record import AnyRecord, Record
 from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import files
+from prebuilt.storage import files, links
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment, assess_together
 from prebuilt.verify.declarations import from_record
@@ -26,7 +26,12 @@ class Tree(NamedTuple):
 
 
 def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = None, settle: bool = True) -> Tree:
-    """With `settle`, first finishes or undoes what a dead build left, where the tree can be written."""
+    """With `settle`, first finishes or undoes what a dead build left, where the tree can be written.
+
+    A commit=False build counts only where its own folder or check file is named.
+    """
+    paths = list(paths)
+    named = set(map(os.path.realpath, paths))
     snapshot = Snapshot(digests)
     unreadable: list[str] = []
     found = {os.path.realpath(file): file for path in paths for file in _check_files(path, settle, unreadable)}
@@ -46,6 +51,8 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
             except UsageError as error:
                 unreadable.append(str(error))
                 continue
+            if declaration.is_local and not named & {folder, real}:
+                continue
             declared.append((declaration._replace(tinygrad=tinygrad) if tinygrad else declaration, record))
 
     labels = Counter(each.label for each, _ in declared)
@@ -56,7 +63,15 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
 
 def assess_file(path: str, digests: Digests, tinygrad: str | None = None) -> Tree:
     """The records in or under a file's folder that have it as an output or an input."""
-    folder, name = os.path.split(files.whole_name(os.path.abspath(path)))
+    whole = files.whole_name(os.path.abspath(path))
+    found = _assess_file(whole, digests, tinygrad)
+    if found.assessments or (selected := links.followed(whole)) == whole:
+        return found
+    return _assess_file(selected, digests, tinygrad)
+
+
+def _assess_file(path: str, digests: Digests, tinygrad: str | None) -> Tree:
+    folder, name = os.path.split(path)
     tree, wanted = assess_tree([folder], digests, tinygrad), os.path.join(os.path.realpath(folder), name)
 
     def names_it(found: Assessment) -> bool:

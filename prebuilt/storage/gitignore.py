@@ -1,0 +1,58 @@
+"""Keeps what is made for one machine out of git.
+
+The lines go in the folder's own .gitignore, which outranks every exception above it. One that we made ignores itself.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from prebuilt.storage import durable, files
+
+NAME = ".gitignore"
+_HEADING, _ITSELF = b"# Made for this machine by scons-prebuilt", b"/.gitignore"
+
+
+def ignore(folder: files.StrPath, names: Collection[str]) -> None:
+    path = Path(folder, NAME)
+    with durable.locked(folder):
+        text = path.read_bytes() if path.exists() else b"\n".join([_HEADING, _ITSELF, b""])
+        lines = text.splitlines()
+        missing = [pattern for pattern in _patterns(names) if pattern not in lines]
+        if not missing or (_ITSELF not in lines and _are_ignored(folder, names)):
+            return
+        heading = [] if _HEADING in lines else [_HEADING]
+        ending = b"\n" if text and not text.endswith(b"\n") else b""
+        durable.replace(path, text + ending + b"\n".join([*heading, *missing, b""]))
+
+
+def let_in(folder: files.StrPath, names: Collection[str]) -> None:
+    """Takes back what `ignore` wrote for these names, and nothing else."""
+    path, patterns = Path(folder, NAME), _patterns(names)
+    with durable.locked(folder):
+        theirs, heading, ours = (path.read_bytes() if path.exists() else b"").partition(_HEADING)
+        kept = b"".join(line for line in ours.splitlines(keepends=True) if line.rstrip(b"\r\n") not in patterns)
+        if kept == ours:
+            return
+        if not theirs and kept.split() == [_ITSELF]:
+            path.unlink()
+        else:
+            durable.replace(path, theirs + heading + kept if kept.strip() else theirs)
+
+
+def _patterns(names: Collection[str]) -> list[bytes]:
+    escaped = (re.sub(r"[*?\[ ]", r"\\\g<0>", name) for name in sorted(set(names)))
+    return [os.fsencode(f"/{name}{parts}") for name in escaped for parts in ("", ".chunk*")]
+
+
+def _are_ignored(folder: files.StrPath, names: Collection[str]) -> bool:
+    """Then a .gitignore of the user's, which may be committed, need not change."""
+    import shutil
+    import subprocess
+
+    if not shutil.which("git"):
+        return False
+    asked = b"".join(os.fsencode(f"./{name}{part}\0") for name in names for part in ("", files.MANIFEST))
+    command = ["git", "check-ignore", "--no-index", "--stdin", "-z"]
+    return subprocess.run(command, cwd=folder, input=asked, capture_output=True).stdout == asked
