@@ -17,6 +17,7 @@ from prebuilt.errors import PrebuiltError, UsageError, missing_extra
 from prebuilt.storage import files
 from prebuilt.storage.urls import redacted
 from prebuilt.stores.entries import Backend, Folder, GivenUp, Miss
+from prebuilt.stores.refusals import Refusal, Withheld
 
 T = TypeVar("T")
 MAX_BYTES = 8 << 30
@@ -51,8 +52,7 @@ class Http:
             pair = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
             self.authorisation = f"Basic {base64.b64encode(pair).decode()}"
 
-    def _open(self, method: str, name: str, body: BinaryIO | None = None, size: int = 0) -> HTTPResponse | int:
-        """The response, or the status if that is an error."""
+    def _open(self, method: str, name: str, body: BinaryIO | None = None, size: int = 0) -> HTTPResponse | Refusal:
         import urllib.error
         import urllib.request
 
@@ -64,16 +64,21 @@ class Http:
             response: HTTPResponse = urllib.request.urlopen(request, timeout=patience() * 2)
             return response
         except urllib.error.HTTPError as error:
-            error.close()
-            return error.code
+            with error:
+                return Refusal.read(error.code, error.read(4096).decode(errors="replace") if error.code == 403 else "")
         except urllib.error.URLError as error:
             raise PrebuiltError(str(error.reason)) from None
         except Exception as error:  # the text of these can quote the URL or a header
             raise PrebuiltError(type(error).__name__) from None
 
     def get(self, name: str, destination: Path) -> bool:
-        if isinstance(response := self._open("GET", name), int):
-            return self._refused(response) if response != 404 else False
+        if isinstance(response := self._open("GET", name), Refusal):
+            if response.status == 404:
+                return False
+            is_anonymous = not (self.authorisation or self.query)
+            if response.hides_a_miss or (is_anonymous and response == Refusal(403)):
+                raise Withheld
+            raise response.error()
         with response:
             _save(iter(lambda: response.read1(files.BLOCK), b""), destination)
         return True
@@ -82,15 +87,12 @@ class Http:
         for may_make_folder in (True, False):
             with source.open("rb") as file:
                 response = self._open("PUT", name, file, source.stat().st_size)
-            if not isinstance(response, int):
+            if not isinstance(response, Refusal):
                 response.close()
                 return
-            if not (may_make_folder and response in (404, 409, 500)):  # how WebDAV servers say "no such folder"
-                self._refused(response)
+            if not (may_make_folder and response.status in (404, 409, 500)):  # how WebDAV says "no such folder"
+                raise response.error()
             self._open("MKCOL", f"{os.path.dirname(name)}/")
-
-    def _refused(self, status: int) -> bool:
-        raise PrebuiltError(f"HTTP status {status}{'; check the credentials' if status in (401, 403) else ''}")
 
 
 class S3:
@@ -98,9 +100,14 @@ class S3:
 
     def __init__(self, url: str) -> None:
         try:
+            import obstore.exceptions
             import obstore.store
         except ImportError:
             raise missing_extra("an s3:// address", "obstore", "s3") from None
+        self.denied = obstore.exceptions.PermissionDeniedError
+        # Its own limit is 30 s for a request with its whole body. Ours, in Bounded, grows with the size.
+        # It is set in the environment, because any client_options would replace all that come from there.
+        os.environ.setdefault("AWS_TIMEOUT", f"{patience() + MAX_BYTES / _SLOWEST:.0f}s")
         self.client = obstore.store.S3Store.from_url(redacted(url), retry_config={"max_retries": 1})
 
     def get(self, name: str, destination: Path) -> bool:
@@ -108,10 +115,16 @@ class S3:
             _save(map(bytes, self.client.get(name).stream(min_chunk_size=1 << 16)), destination)
         except FileNotFoundError:
             return False
+        except self.denied as error:
+            refusal = Refusal.read(403, str(error))
+            raise Withheld if refusal.hides_a_miss else refusal.error() from None
         return True
 
     def put(self, name: str, source: Path) -> None:
-        self.client.put(name, source, max_concurrency=2)
+        try:
+            self.client.put(name, source, max_concurrency=2)
+        except self.denied as error:
+            raise Refusal.read(403, str(error)).error() from None
 
 
 class Bounded:
@@ -120,17 +133,25 @@ class Bounded:
     def __init__(self, store: Backend, name: str, console: Console) -> None:
         self.store, self.name, self.console = store, name, console
         self.failed: set[str] = set()
+        self.withholds_misses = False
 
     def get(self, name: str, destination: Path) -> bool:
         # Under another name: a transfer that we gave up on may still be writing.
         partial = destination.with_name(f".{os.urandom(6).hex()}")
         partial.touch()
         try:
-            if found := self._call("get", lambda: self.store.get(name, partial), lambda: partial.stat().st_size):
+            if found := self._call("get", lambda: self._get(name, partial), lambda: partial.stat().st_size):
                 partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)
         return found
+
+    def _get(self, name: str, destination: Path) -> bool:
+        try:
+            return self.store.get(name, destination)
+        except Withheld:
+            self.withholds_misses = True
+            return False
 
     def put(self, name: str, source: Path) -> None:
         self._call("put", lambda: self.store.put(name, source), lambda: source.stat().st_size)
@@ -191,4 +212,9 @@ def check(url: str) -> str:
             store.get(f"records/{'0' * 64}.json", Path(scratch, "entry"))
         except Miss as miss:
             raise PrebuiltError(f"{store.name}: {miss.cause}") from None
+    if store.withholds_misses:
+        return (
+            f"{store.name} answers 403 for a missing entry, so this cannot show that you may read it; "
+            "allow s3:ListBucket to be sure"
+        )
     return f"{store.name} answers; nothing was written to it"

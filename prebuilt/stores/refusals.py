@@ -1,0 +1,36 @@
+"""What an HTTP or S3 store means by an error status."""
+
+import re
+from typing import NamedTuple
+
+from prebuilt.errors import PrebuiltError
+
+
+class Withheld(Exception):
+    """A 403 that stands for a 404: S3 tells only those who may list a bucket that a key is not in it."""
+
+
+class Refusal(NamedTuple):
+    """An error status, with the code and message of S3's XML body where it has one. CloudFront passes that on."""
+
+    status: int
+    code: str = ""
+    message: str = ""
+
+    @classmethod
+    def read(cls, status: int, body: str) -> "Refusal":
+        found = (re.search(f"<{tag}>([^<]*)</{tag}>", body) for tag in ("Code", "Message"))
+        return cls(status, *(match[1] if match else "" for match in found))
+
+    @property
+    def hides_a_miss(self) -> bool:
+        """Bad credentials have other codes. An expired link or a refusal to read has another message."""
+        is_vague = self.message in ("", "Access Denied") or "s3:ListBucket" in self.message
+        return (self.status, self.code) == (403, "AccessDenied") and is_vague
+
+    def error(self) -> PrebuiltError:
+        """The message is left out: it can quote a key."""
+        code = f", {self.code}" if self.code.isalpha() else ""
+        permission = re.search(r"\bs3:[A-Z]\w+", self.message)
+        cure = f"allow {permission[0]}" if permission else "check the credentials"
+        return PrebuiltError(f"HTTP status {self.status}{code}", cure if self.status in (401, 403) else "")
