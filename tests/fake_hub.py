@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import email
 import io
+import re
 import tempfile
 import threading
 import urllib.parse
@@ -43,6 +44,7 @@ class Hub:
     def __init__(self):
         self.url, self.things, self.data, self.results = "", {}, {}, {}
         self.submitted, self.uploads = [], 0
+        self.iterations = None  # behind the last latency, by the rule in the SDK's documentation
         # What a test can make go wrong.
         self.failing = self.held = self.refusal = self.truncating = None
         self.scale, self.cpu_layers = 1, 0
@@ -148,6 +150,8 @@ class Hub:
         result = pb.InferenceJobResult(detail=detail)
         if job.dataset.dataset_id:
             session, rows = onnxruntime.InferenceSession(data), rows_of(self.data[job.dataset.dataset_id])
+            (most,) = re.findall(r"--max_profiler_iterations (\d+)", job.options) or [100]
+            self.iterations = int(most) // len(rows)
             assert list(rows[0]) == [value.name for value in session.get_inputs()], "the inputs are out of order"
             columns = zip(*(session.run(None, row) for row in rows), strict=True)
             with h5py.File(output := io.BytesIO(), "w") as file:

@@ -70,6 +70,7 @@ def test_every_step_then_reuse_with_no_sdk_token_or_network(tree, hub):
     tree.declare(RULE % f", {keywords}, options={{'compile': '--x 1'}}, job_names={{'link': 'ours'}}")
     assert "latency 2.5 ms; peak memory 12 MB; layers: 5 on NPU" in tree.scons()
     assert kinds(hub) == ["quantize", "compile", "link", "inference"]
+    assert hub.iterations == 100
     jobs = dict(hub.submitted)
     assert (jobs["compile"].options, jobs["link"].name) == ("--target_runtime qnn_dlc --x 1", "ours")
     assert [(each.name, each.tensor_type.shape) for each in jobs["compile"].tensor_type_list.types] == [
@@ -98,6 +99,13 @@ def test_every_step_then_reuse_with_no_sdk_token_or_network(tree, hub):
 def test_the_device_is_checked_before_any_upload(tree, hub, device, message):
     tree.declare(f"env.PrebuiltAIHub('models/m.onnx', device={device})")
     assert message in refused(tree) and hub.uploads == 0
+
+
+@pytest.mark.slow
+def test_the_users_own_number_of_iterations_stands(tree, hub):
+    tree.declare(RULE % ", samples='real.npz', options={'inference': '--max_profiler_iterations 40'}")
+    tree.scons()
+    assert hub.iterations == 5
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from prebuilt.worker import progress
 from prebuilt.worker.aihub_client import Hub, connected
 
 _TARGETS = {"tflite": "tflite", "onnx": "onnx", "qnn_context_binary": "qnn_dlc"}
+_ITERATIONS, _ITERATIONS_OPTION = 100, "--max_profiler_iterations"
 
 
 def run(request: Steps) -> Done:
@@ -121,6 +122,12 @@ class _Steps:
         )
         return job.get_target_model()
 
+    def _iterations(self, samples: int) -> str:
+        """The service divides its iterations by the number of samples, which would leave too few for a latency."""
+        if samples == 1 or _ITERATIONS_OPTION in self.target.options.get("inference", ""):
+            return ""
+        return f"{_ITERATIONS_OPTION} {_ITERATIONS * samples}"
+
     def infer(self, model: Any, request: Steps) -> tuple[Profile, Stacks | None]:
         """One job gives both the outputs and the profile."""
         samples = request.samples
@@ -129,7 +136,7 @@ class _Steps:
         def submit(**named: Any) -> Any:
             return self.client.submit_inference_job(model, self.device, dataset(), retry=False, profile=True, **named)
 
-        job = self._job("inference", model, identity, submit)
+        job = self._job("inference", model, identity, submit, self._iterations(len(samples.order) if samples else 1))
         profile, produced = job.download_profile(), job.get_output_dataset() if samples else None
         summary, layers = profile.get("execution_summary", {}), profile.get("execution_detail")
         memory = (
