@@ -4,6 +4,7 @@ It is unpickled in a child process, which runs its code: inspect only what you t
 """
 
 import argparse
+import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -11,11 +12,11 @@ from pathlib import Path
 
 from prebuilt.cli import options
 from prebuilt.errors import UsageError
-from prebuilt.records import check_file, flags
+from prebuilt.records import check_file, flags, recipe
 from prebuilt.records.built import Built
 from prebuilt.records.record import Record
 from prebuilt.scan.declaration import as_recorded
-from prebuilt.storage import digests, documents, durable, files, typed
+from prebuilt.storage import digests, documents, durable, files, pickles, typed
 from prebuilt.tasks.loading import DESCRIBE, DISASSEMBLE, Described, Disassemble
 from prebuilt.verify import load_check
 
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not files.exists(path):
         raise UsageError(f"{arguments.pickle} is not a file", "name a pickle or its chunk manifest")
     folder, name = os.path.split(path)
+    _refuse_other_files(path)
     digest = digests.of_bytes(files.parts(path))
     record = next((r for r in check_file.in_folder(folder).records() if r.outputs.get(name) == digest), None)
     recorded = as_recorded(folder, record) if isinstance(record, Record) else None
@@ -52,6 +54,26 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(f"{name}: {files.size(path):,} bytes", *_lines(described), *notes, sep="\n")
     return 0
+
+
+def _refuse_other_files(path: str) -> None:
+    """A broken .pkl file is left to the load check, whose cure is another compile."""
+    folder, name = os.path.split(path)
+    if name.endswith(".pkl"):
+        return
+    with files.open_joined(path) as file, contextlib.suppress(pickles.BrokenPickle):
+        pickles.survey(file)
+        return
+    if not name.lower().endswith(".onnx"):
+        raise UsageError(f"{name} is not a pickle", "name a .pkl file, or its chunk manifest")
+    made = [
+        os.path.relpath(os.path.join(folder, output))
+        for record in check_file.in_folder(folder).records()
+        if isinstance(record, Record) and name in map(os.path.basename, recipe.inputs(record.recipe))
+        for output in record.outputs
+    ]
+    cure = f"inspect what was built from it: {', '.join(made)}" if made else "inspect the .pkl file that scons builds"
+    raise UsageError(f"{name} is an ONNX model, not a pickle", cure)
 
 
 def _notes(built: Built | None, is_ir3: bool) -> list[str]:
