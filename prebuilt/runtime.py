@@ -6,6 +6,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from prebuilt import machine
 from prebuilt.errors import IntegrityError, PrebuiltError, explain
@@ -14,8 +15,13 @@ from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
 from prebuilt.scan import tinygrad_tree
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import cache, digests, files, pickles
+from prebuilt.storage import cache, digests, files, links, pickles
 from prebuilt.worker import devices, unpickling
+
+
+class _Build(NamedTuple):
+    path: str
+    record: AnyRecord
 
 
 def load(path: files.StrPath, device: str | None = None) -> object:
@@ -35,7 +41,7 @@ def identity(path: files.StrPath, device: str | None = None) -> str:
     with _as_integrity_error(path):
         selected = flags.target({"DEV": device or os.environ.get("DEV", "")})
         absolute = os.path.abspath(path)
-        found, record = _choose(absolute, _record_of(absolute), selected)
+        found, record = _choose(absolute, _build_at(absolute), selected)
         digest = digests.of_bytes(_parts(found))
     _judge(found, record, digest, _recorded_recipe(record))
     return record.key if isinstance(record, Record) else record.signature or digest
@@ -53,8 +59,8 @@ def _as_integrity_error(path: files.StrPath) -> Iterator[None]:
 
 def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
     """The bytes that were hashed are the bytes that get unpickled."""
-    first = _record_of(path)
-    is_plain = first and (not first.target or os.path.basename(path) == f"{first.name}_metadata.pkl")
+    first = _build_at(path)
+    is_plain = first and (not first.record.target or os.path.basename(path) == f"{first.record.name}_metadata.pkl")
     selected = "" if is_plain else device or devices.chosen()
     path, record = _choose(path, first, flags.target({"DEV": selected}))
     parts = _parts(path)
@@ -90,15 +96,19 @@ def _listed_outputs(entry: object) -> dict[str, object]:
     return outputs if isinstance(outputs, dict) else {}
 
 
-def _choose(path: str, first: AnyRecord | None, target: str) -> tuple[str, AnyRecord]:
+def _build_at(path: str) -> _Build | None:
+    """What is recorded at this path or, failing that, what PrebuiltSelect has linked there."""
+    return next((_Build(each, record) for each in (path, links.followed(path)) if (record := _record_of(each))), None)
+
+
+def _choose(path: str, first: _Build | None, target: str) -> _Build:
     """The build at this path or, if that is for another device, the one in a profile's folder beside it."""
-    if first and _suits(first, target):
-        return path, first
+    if first and _suits(first.record, target):
+        return first
     folder, name = os.path.split(path)
     places = (os.path.join(folder, profile, name) for profile in flags.PROFILES)
-    beside = [(place, record) for place in places if (record := _record_of(place))]
-    suited = [(place, record) for place, record in beside if _suits(record, target)]
-    if choices := suited or ([(path, first)] if first else beside):
+    beside = [_Build(place, record) for place in places if (record := _record_of(place))]
+    if choices := [each for each in beside if _suits(each.record, target)] or ([first] if first else beside):
         return choices[0]
     raise IntegrityError(path, f"{check_file.NAME} beside it has no record of it", "a record", None)
 

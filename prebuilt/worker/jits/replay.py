@@ -1,6 +1,5 @@
 """The replay check of a command: in a fresh process, does each saved JIT compute what its plain function did?"""
 
-import itertools
 import os
 import traceback
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 from tinygrad import Device
 from tinygrad.engine import jit as tinygrad_jit
-from tinygrad.uop.ops import UOp
 
 from prebuilt.children.replaying import holds_jit
 from prebuilt.errors import PrebuiltError
@@ -20,7 +18,6 @@ from prebuilt.worker.jits import calls, notes, values
 from prebuilt.worker.jits.notes import Note
 
 _REFUSAL: type[Exception] = getattr(tinygrad_jit, "JitError", AssertionError)
-_FAR = 1 << 30  # tensors numbered from here share no buffer with the pickle's
 _NOT_SEEN = "the command did not capture it, so its plain function is not known"
 
 
@@ -42,7 +39,6 @@ def replay(request: Replay) -> Replayed:
     except PrebuiltError as error:
         progress.notice(f"{path.name}: {error.cause}")
         return Replayed([], {path.name: "it does not load outside the script that wrote it"}, [], [], {})
-    UOp.unique_num = itertools.count(_FAR)
     known = notes.read_all(request.notes)
     marks = {place: notes.mark_of(jit.captured) for place, jit in jits.items()}
     spare = [note for note in known if len(pickles) == 1 and note.marks.isdisjoint(marks.values())]
