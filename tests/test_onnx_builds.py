@@ -60,7 +60,7 @@ def exporters_habits(shape=(-1, 1, 3, 2)):
     return model
 
 
-@pytest.mark.parametrize("compiler", [""])
+@pytest.mark.parametrize("compiler", [pytest.param("", marks=slow), HOST])
 def test_exporters_habits_build_rightly(tree, compiler):
     declare(tree, exporters_habits([-1, 1, "?", "?"]), f", input_shapes={{'x': (1, 1, 3, 2)}}{compiler}")
     tree.scons()

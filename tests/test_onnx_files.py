@@ -122,6 +122,13 @@ def test_proto3s_attributes_and_an_unused_domain_reach_tinygrad(tree, tmp_path, 
     assert options == [{"ints": [3, 4], "floats": [0.5, 2], "axis": 0}]
 
 
+@pytest.mark.parametrize(("given", "sizes"), [({}, ["x 0", "n", "x 2", "x 3", 5]), ({"x": [5] * 5}, [5] * 5)])
+def test_free_dimensions_get_names_of_their_own_or_the_given_sizes(tmp_path, saved, given, sizes):
+    saved(models.graph([("Neg", "x", "y")], {"x": (FLOAT, [-1, "n", "?", None, 5])}, Y))
+    (value,) = real_onnx.load(onnx_storage.mended(tmp_path / "m.onnx", tmp_path / "mended", given)).graph.input
+    assert [each.dim_param or each.dim_value for each in value.type.tensor_type.shape.dim] == sizes
+
+
 def test_a_file_that_tinygrad_reads_rightly_is_not_copied(tmp_path, saved):
     saved(models.small())
     assert onnx_storage.mended(tmp_path / "m.onnx", tmp_path / "mended", {}) == tmp_path / "m.onnx"

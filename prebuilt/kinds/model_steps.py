@@ -29,11 +29,18 @@ def run(job: Job, pickle: str, metadata: str) -> Built:
     job.environment.require_clang()
     replay = Replay(model, job.stage.path / "compiled")
     size = sum(os.path.getsize(model.original.parent / name) for name in (model.original.name, *described.external))
+
+    def the_rest(child: Child) -> Replayed:
+        if not model.is_builtin and not isinstance(job.recipe["metadata"], str):
+            request = compiling.Extract(model.original, model.metadata, model.input_shapes)
+            child.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
+        return _check(job, child, replay)
+
     if size > _LARGEST_BESIDE:
         _compile(job, replay)
-        replayed = _check(job, job.child, replay)
+        replayed = the_rest(job.child)
     else:
-        with job.child.beside(lambda child: _check(job, child, replay)) as checking:
+        with job.child.beside(the_rest) as checking:
             _compile(job, replay)
             replayed = checking.result()
     if job.environment.target == "QCOM" and pickles.target_of([str(model.pickle)]) == flags.IR3:
@@ -118,8 +125,6 @@ def _compile(job: Job, replay: Replay) -> None:
     if isinstance(extractor, str):
         _run_script(job, model, extractor, model.source)
         job.require_output(model.source.with_name(model.metadata.name), extractor).replace(model.metadata)
-    elif isinstance(compiler, str):
-        job.child.task(what, compiling.EXTRACT, compiling.Extract(model.original, model.metadata, model.input_shapes))
     if isinstance(compiler, str):
         _run_script(job, model, compiler, model.source, model.pickle)
         job.require_output(model.pickle, compiler)

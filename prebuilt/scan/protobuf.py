@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import BinaryIO, NamedTuple
 
+from prebuilt.storage import files
+
 MAX_FIELDS = 1 << 20
 MAX_TEXT_BYTES = 16 << 20
 _LONGEST_VARINT = 10
@@ -140,8 +142,8 @@ def sized_field(number: int, payload: bytes) -> bytes:
     return tag(number, Wire.SIZED) + _varint(len(payload)) + payload
 
 
-def rewritten(root: Message, edits: dict[Span, bytes | None]) -> list[Span | bytes]:
-    """The pieces of `root` with each of these nested messages replaced, or for None left out. A span is as it was."""
+def rewrite(root: Message, edits: dict[Span, bytes | None], destination: files.StrPath) -> None:
+    """Writes `root` with each of these nested messages replaced, or for None left out."""
     starts = sorted(span.start for span in edits)
 
     def pieces_of(message: Message) -> list[Span | bytes]:
@@ -158,4 +160,10 @@ def rewritten(root: Message, edits: dict[Span, bytes | None]) -> list[Span | byt
                 pieces.append(field.whole)
         return pieces
 
-    return pieces_of(root)
+    with open(destination, "wb") as copy:
+        for piece in pieces_of(root):
+            if isinstance(piece, bytes):
+                copy.write(piece)
+            else:
+                blocks = range(piece.start, piece.end, files.BLOCK)
+                copy.writelines(root.read(Span(start, min(start + files.BLOCK, piece.end))) for start in blocks)

@@ -1,14 +1,16 @@
 """An ONNX model as the function that openpilot's runtime calls."""
 
+import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tinygrad import Device, Tensor
+from tinygrad import Device, Tensor, dtypes
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify.rows import Arrays
-from prebuilt.scan import onnx_graph
+from prebuilt.scan import onnx_graph, onnx_tensors
 from prebuilt.tasks.compiling import Model
 from prebuilt.worker import onnx_checks
 
@@ -36,7 +38,7 @@ def function_of(model: Model) -> Any:
     graph = onnx_checks.check_file(model.source)
     if onnx_graph.flow(graph, graph.inputs).outputs.isdisjoint(model.outputs):
         raise PrebuiltError(CONSTANT, "check the model's export")
-    runner = onnx_checks.frontend().OnnxRunner(model.source)
+    runner = _runner_of(model.source)
     cure = onnx_checks.WITHOUT_NODE
     if model.guessed:
         names = ", ".join(model.guessed)
@@ -50,6 +52,20 @@ def function_of(model: Model) -> Any:
         return results if model.all_outputs else results[model.outputs[0]]
 
     return run
+
+
+def _runner_of(path: Path) -> Any:
+    """We read the weights: tinygrad builds a graph to read each, which would take a third of a warm compile."""
+    frontend = onnx_checks.frontend()
+    is_kept = getattr(frontend, "is_dtype_supported", lambda _: True)  # older ones convert what the device lacks
+    floats = [name for name in ("float16", "float32") if is_kept(getattr(dtypes, name))]
+    skeleton = path.with_name(f"{os.getpid()}.skeleton")  # beside the external data
+    weights = onnx_tensors.split(path, floats, skeleton)
+    runner = frontend.OnnxRunner(skeleton)
+    for name, (dtype, shape, data) in weights.items():
+        runner.graph_values[name] = Tensor(np.frombuffer(data, dtype).reshape(shape))
+        runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
+    return runner
 
 
 def _result(name: str, output: Any) -> Any:

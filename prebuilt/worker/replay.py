@@ -16,7 +16,7 @@ from tinygrad.device import Buffer, Device
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import loose, probes, samples
 from prebuilt.qualify.rows import Arrays
-from prebuilt.scan import onnx, onnx_storage
+from prebuilt.scan import onnx, onnx_tensors
 from prebuilt.tasks.compiling import Model, Replay, Replayed
 from prebuilt.worker import compat, loading, model, onnx_checks, progress, saving
 from prebuilt.worker.runner import Runner
@@ -123,7 +123,7 @@ class _Check:
 
     def _meant_infinities(self, probe: Arrays) -> Arrays | None:
         """Without onnxruntime. In float16 the un-JITted model may overflow too, so the file must hold one."""
-        constants = onnx_storage.float_constants(self.subject.source)
+        constants = onnx_tensors.float_constants(self.subject.source)
         if self.subject.is_half and not any(np.isinf(np.frombuffer(data, dtype)).any() for dtype, data in constants):
             return None
         return self._unjitted(probe)
