@@ -104,6 +104,7 @@ class Child:
     def started(self, what: str, task: Task[Request, Result], request: Request) -> Iterator[Callable[[], Result]]:
         """Start a task now, to hide its start-up. It waits for the file `go`; the call yielded lets it finish."""
         go = self.scratch / f"{task.function}.go"
+        go.unlink(missing_ok=True)  # a job may start one task twice
 
         def finish() -> Result:
             go.touch()
