@@ -54,6 +54,7 @@ KEYED = {
     "a variable that is read again": "|os.environ['EXPAND_SSA'] = '1'; helpers.getenv.cache_clear()",
     "a class's attribute": "|ClangRenderer.supports_float4 = False",
     "a renderer's attribute": "|Device.default.renderer.supports_float4 = False",
+    "a list that starts empty": "|ClangRenderer.extra_args.append('int unused')",
     "a compiler's arguments": "|Device.default.compiler.args.append('-O0')",
 }
 PATCHES = {
@@ -138,6 +139,14 @@ def test_a_variable_set_after_tinygrad_has_read_it_changes_nothing_as_alone(tree
     declare(tree, m="|os.environ['EXPAND_SSA'] = '1'")
     tree.scons()
     assert kernels(tree / "models/m.pkl") == alone(tree, "|os.environ['EXPAND_SSA'] = '1'") == unchanged
+
+
+@pytest.mark.slow
+def test_a_renderer_that_is_changed_and_changed_back_gives_its_own_kernels_again(tree, unchanged):
+    renderer = "Device.default.renderer.supports_float4"
+    declare(tree, m=f"|{renderer} = False; captured(lambda x: x - 1, (16,)); del {renderer}")
+    tree.scons("-j2", **cold(tree))
+    assert kernels(tree / "models/m.pkl") == unchanged
 
 
 @pytest.mark.slow

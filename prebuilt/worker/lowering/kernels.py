@@ -54,7 +54,8 @@ class Kernels:
         def looking_ahead(schedule: Any, *args: Any, **kwargs: Any) -> Any:
             outer, self._upcoming = self._upcoming, graphs_of(schedule)
             try:
-                return run(schedule, *args, **kwargs)
+                with self._maker.conditions.watch.steady():
+                    return run(schedule, *args, **kwargs)
             finally:
                 self._upcoming = outer
 
@@ -84,7 +85,8 @@ class Kernels:
         conditions = self._maker.conditions
         if conditions.setting("BEAM") or getattr(ast.arg, "beam", 0):  # it times kernels on the device
             return None
-        if (name := self._maker.identify(lambda: conditions.of_renderer(renderer))) is None:
+        identify = functools.partial(self._maker.identify, lambda: conditions.of_renderer(renderer))
+        if (name := identify()) is None:
             return None
         device = self._upcoming.get(ast)
         compiler = getattr(renderer, "compiler", None)
@@ -95,7 +97,8 @@ class Kernels:
             same_device = (graph for graph, where in self._upcoming.items() if where == device)
             return [graph for graph in same_device if graph.key not in self._asked]
 
-        method = Method(name, functools.partial(self._lower_in_worker, lower, renderer, compiler), is_kernel=True)
+        make = functools.partial(self._lower_in_worker, lower, renderer, compiler)
+        method = Method(name, make, is_kernel=True, is_current=lambda: identify() == name)
         program = self._maker.get(method, ast, beside)
         return None if program is None else _with_binary(program, compiler)
 

@@ -6,6 +6,7 @@ order whatever the cache holds, and a script's own `pickle.dump` writes the same
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Method(NamedTuple):
     name: str  # stands for the rest in a key
     make: Callable[[Any], Any]
     is_kernel: bool = False
+    is_current: Callable[[], bool] = lambda: True  # whether the name still stands for the rest
 
 
 class _Task(NamedTuple):
@@ -44,6 +46,7 @@ class Maker:
         self._made: dict[str, bytes] = {}  # until it is asked for: the disk may be full
         self._failed: set[str] = set()
         self._patched = False
+        self._one_batch = threading.RLock()  # two threads would take each other's replies
 
     def know(self, method: Method) -> None:
         """A worker has only the methods that were known when it began."""
@@ -59,7 +62,8 @@ class Maker:
         if data is None and task.key not in self._failed:
             others = (_task(state, method, other) for other in beside())
             missing = {each.key: each for each in others if each and self._is_missing(each.key)}
-            self._make(state, method, list((missing | {task.key: task}).values()))
+            with self._one_batch:
+                self._make(state, method, list((missing | {task.key: task}).values()))
             data = self._made.pop(task.key, None)
         if data is None:
             return None
@@ -95,6 +99,7 @@ class Maker:
         return key not in self._failed and key not in self._made and self._entries.read(key) is None
 
     def _make(self, state: str, method: Method, tasks: list[_Task]) -> None:
+        self._methods = {name: known for name, known in self._methods.items() if known.is_current()}
         self.know(method)
         if state != self._forked_under:
             self._workers.stop()

@@ -1,7 +1,9 @@
 """Notices what a script changes in tinygrad, by comparing each module with what its import left."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -34,6 +36,7 @@ _UNWATCHED_NAMES = frozenset(
 )
 # Of a device's module only these classes bear on a kernel. The rest is a driver, whose state changes as it runs.
 _MAKERS = ("Renderer", "Compiler")
+_TABLES = (dict, list, set)
 _MISSING = object()
 _BODY = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
@@ -57,6 +60,7 @@ class Watch:
         self._bodies: list[tuple[Any, ...]] = []
         self._seen: set[int] = set()
         self._intruder = ""
+        self._changes: Callable[[], list[str]] = self._compare
 
     def add(self, module: ModuleType) -> None:
         name = module.__name__
@@ -74,7 +78,10 @@ class Watch:
     def _add_namespace(self, name: str, namespace: Any) -> None:
         self._namespaces.append(_Copy(name, namespace, dict(namespace)))
         for key, value in namespace.items():
-            if id(value) not in self._seen and key not in _UNWATCHED_NAMES:
+            # A module's table that starts empty is tinygrad's memory of its own work.
+            if "__name__" in namespace and type(value) in _TABLES and not value:
+                self._seen.add(id(value))  # another module may import it once it has entries
+            elif key not in _UNWATCHED_NAMES:
                 self._add_value(f"{name}.{key}", value)
 
     def _add_value(self, name: str, value: Any) -> None:
@@ -89,9 +96,8 @@ class Watch:
             self._bodies.append(_BODY(value))
         elif kind in (staticmethod, classmethod):
             self._add_value(name, value.__func__)
-        elif kind in (dict, list, set):
-            if value:  # one that starts empty is tinygrad's memory of its own work
-                self._tables.append(_Copy(name, value, value.copy()))
+        elif kind in _TABLES:
+            self._tables.append(_Copy(name, value, value.copy()))
         elif isinstance(value, type):
             if is_from("tinygrad", value) and not value.__module__.startswith(_UNWATCHED_MODULES):
                 self._add_namespace(name, vars(value))
@@ -100,10 +106,22 @@ class Watch:
             for table in (value.patterns, value.pdict, *value.pdict.values()):
                 self._tables.append(_Copy(name, table, table.copy()))
 
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        """While only tinygrad's code runs, one comparison serves for all kernels."""
+        outer, self._changes = self._changes, functools.cache(self._compare)
+        try:
+            yield
+        finally:
+            self._changes = outer
+
     def changes(self) -> list[str]:
         """Each value that is not the original, described. Raises Patched where one cannot be."""
         if self._intruder:
             raise Patched(self._intruder)
+        return self._changes()
+
+    def _compare(self) -> list[str]:
         if list(map(_BODY, self._functions)) != self._bodies:
             changed = next(f for f, body in zip(self._functions, self._bodies, strict=True) if _BODY(f) != body)
             raise Patched(f"{changed.__module__}.{changed.__qualname__}")

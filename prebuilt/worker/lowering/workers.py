@@ -42,7 +42,7 @@ class Workers(Generic[Task]):
                 while queue and len(running) < width():
                     try:
                         worker = next((each for each in self._pids if each not in running), None) or self._start()
-                    except OSError:  # no more processes or memory to be had
+                    except (OSError, RuntimeError):  # no processes or memory left, or Python 3.12 is exiting
                         if running:
                             break
                         return
