@@ -209,4 +209,4 @@ def test_the_llvm_profile_builds_or_says_what_to_install_and_doctor_knows_which(
     if verdict == "yes:":
         assert built.compiled() == ["m"]
     else:
-        assert re.search("needs LLVM 15 or later|rejects the flag DEV=CPU:LLVM", built.refused())
+        assert re.search("needs LLVM 16 or later|rejects the flag DEV=CPU:LLVM", built.refused())

@@ -11,7 +11,7 @@ from prebuilt import machine
 from prebuilt.children import toolchain
 from prebuilt.errors import missing_extra
 from prebuilt.records import flags
-from prebuilt.records.built import Built, RanOn
+from prebuilt.records.built import Built
 from prebuilt.storage import cache, digests, documents, typed
 from prebuilt.tasks import startup
 
@@ -53,10 +53,6 @@ class Environment:
         if package:
             self._add_engines()
             self._add_kernel_cache(tinygrad_files or {})
-
-    @property
-    def ran_on(self) -> RanOn:
-        return RanOn.CPU_TWINS if self.stand_in else RanOn.TARGET
 
     def _add_engines(self) -> None:
         self.clang = toolchain.find_clang(self.variables["PATH"], self.cache, self.flags.get("CC"))

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.records.flags import RENDERERS
 
 Size = tuple[int, ...]
 _MESA = "runtime/support/compiler_mesa.py"
@@ -47,17 +46,9 @@ def _source(package: str, name: str) -> str:
 
 def known_cause(error: Exception) -> str:
     """Plain words for an error that tinygrad reports obscurely."""
-    if "defined with type" in str(error):  # typed pointers, which LLVM 15 dropped
-        return "DEV=CPU:LLVM needs LLVM 15 or later; install it, name its library in LLVM_PATH, or use profile='cpu'"
+    if "defined with type" in str(error):  # tinygrad's code needs opaque pointers, which it first gets from LLVM 16
+        return "DEV=CPU:LLVM needs LLVM 16 or later; install it, name its library in LLVM_PATH, or use profile='cpu'"
     return ""
-
-
-def selected_device() -> str:
-    """The default device and the renderer that it has really chosen, as DEV spells them today."""
-    from tinygrad import Device
-
-    renderer = type(Device.default.renderer).__name__
-    return ":".join([Device.DEFAULT.partition(":")[0], *(name for name in RENDERERS if name in renderer)])
 
 
 def expected_inputs(captured: Any) -> dict[str | int, tuple[Size, Any, str]]:
