@@ -18,7 +18,7 @@ from prebuilt.records.record import ReceiptKind, Record
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment
 from prebuilt.verify.load_check import with_load_check
-from prebuilt.verify.tree import assess_tree
+from prebuilt.verify.tree import Tree, assess_tree
 
 
 class Requirements(NamedTuple):
@@ -27,18 +27,20 @@ class Requirements(NamedTuple):
     sources: bool = True  # whether every input must be there
 
 
-def assess_for_release(
-    path: str, required: Requirements, scons_arguments: Sequence[str], settle: bool = True
-) -> list[Assessment]:
+def assess_for_release(path: str, required: Requirements, scons_arguments: Sequence[str]) -> list[Assessment]:
     """Every record under a path, reading every byte, or an error that lists all the faults."""
-    tree = assess_tree([path], Digests(), settle=settle)
+    tree = assess_tree([path], Digests())
+    require(path, tree, required, scons_arguments)
+    return tree.assessments
+
+
+def require(path: str, tree: Tree, required: Requirements, scons_arguments: Sequence[str]) -> None:
     found = [*tree.unreadable, *faults(tree.assessments, required)]
     if not tree.assessments and not found:
         found.append(f"there is no record under {path}")
     for root in sorted({each.declaration.root for each in tree.assessments} | {os.path.realpath(path)}):
         found += _declaration_faults(root, scons_arguments)
     refuse(found)
-    return tree.assessments
 
 
 def refuse(found: list[str]) -> None:

@@ -28,7 +28,7 @@ def settle(assessments: list[Assessment], base: str, dry_run: bool, say: Callabl
         for each in check_file.in_folder(folder).records():
             if isinstance(each, Record) and each.layout.placement.local:
                 if not dry_run:
-                    _delete(each, folder, console)
+                    delete(each, folder, console)
                 say(f"{'would delete' if dry_run else 'deleted'} {_shown(folder, each)}, a build for this machine only")
 
 
@@ -75,7 +75,7 @@ def _require_room(record: Record, source: str, destination: str, base: str) -> N
             )
 
 
-def _delete(record: Record, folder: str, console: Console) -> None:
+def delete(record: Record, folder: str, console: Console) -> None:
     destination = _destination(as_recorded(folder, record))
     if os.path.isdir(destination):
         links.remove(destination, record.outputs)

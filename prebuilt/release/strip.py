@@ -1,48 +1,110 @@
 """Makes a release in place, by deleting the ONNX sources of verified builds."""
 
 import os
-import shutil
-import subprocess
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from prebuilt.records import recipe
+from prebuilt.children.console import Console
+from prebuilt.errors import UsageError
+from prebuilt.records import check_file, recipe
+from prebuilt.records.record import Record
+from prebuilt.release import git, selected
 from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import digests, files, replaced
 from prebuilt.verify.assess import Assessment
 
+_ONNX_SUFFIXES = (".onnx", ".onnx.data", ".onnx_data")
 
-def strip(
-    assessments: list[Assessment], base: str, dry_run: bool, say: Callable[[str], None], warn: Callable[[str], None]
-) -> None:
-    recorded = {
-        os.path.join(each.declaration.folder, name) for each in assessments for name in each.declaration.outputs
-    }
-    doomed: set[str] = set()
-    kept: set[str] = set()
-    for each in assessments:
-        for name in recipe.inputs(each.facts.recipe, recipe.Role.ONNX, recipe.Role.EXTERNAL):
-            path = each.declaration.path(name)
-            # Nothing could vouch for a generated file that has no record, once it was gone.
-            is_unvouched = name in each.facts.recipe.get("generated", ()) and path not in recorded
-            (kept if is_unvouched or not is_inside(os.path.relpath(path, base)) else doomed).add(path)
-    for path in sorted(kept):
-        say(f"kept {os.path.relpath(path)}: it is outside the folder, or is generated and has no record of its own")
-    forms = [form for path in sorted(doomed - kept) for form in files.forms(path)]
+
+class Options(NamedTuple):
+    base: str
+    dry_run: bool
+    all_onnx: bool
+
+
+def for_devices(assessments: list[Assessment], devices: Sequence[str]) -> list[Assessment]:
+    """Less the builds for any other device, and what is selected only together with those."""
+    targets = [each.record.target if each.record else "" for each in assessments]
+    wanted = set(map(str.upper, devices))
+    if not wanted:
+        return assessments
+    if strange := wanted - {name for target in targets for name in _names_of(target)}:
+        known = ", ".join(sorted(set(filter(None, targets)))) or "no device"
+        raise UsageError(f"no committed build is for {min(strange)}; they are for {known}", "name one of those")
+    pairs = list(zip(assessments, targets, strict=True))
+    in_use = {each.declaration.folder for each, target in pairs if wanted & _names_of(target)}
+    emptied = {each.declaration.folder for each, target in pairs if target} - in_use
+
+    def is_kept(each: Assessment, target: str) -> bool:
+        placement = each.declaration.placement
+        goes_with_others = placement and placement.selected_in and each.declaration.folder in emptied
+        return bool(wanted & _names_of(target)) if target else not goes_with_others
+
+    return [each for each, target in pairs if is_kept(each, target)]
+
+
+def _names_of(target: str) -> set[str]:
+    return {target.upper(), target.upper().partition(":")[0]}
+
+
+def strip(kept: list[Assessment], dropped: list[Assessment], options: Options, console: Console) -> None:
+    """`kept` have passed the gate."""
+    verb = "would delete" if options.dry_run else "deleted"
+    doomed, left = _sorted_out(kept, dropped, options)
+    forms = [form for path in sorted(doomed) for form in files.forms(path)]
     for form in forms:
-        if not _git_has(form):
-            copy = "" if dry_run else f"; it is saved as {replaced.save_copy(Path(form), digests.of_bytes([form]))}"
-            warn(f"warning: git could not give {os.path.relpath(form)} back{copy}")
+        if not os.path.islink(form) and not _git_has(form):
+            copy = (
+                ""
+                if options.dry_run
+                else f"; it is saved as {replaced.save_copy(Path(form), digests.of_bytes([form]))}"
+            )
+            console.warn(f"warning: git could not give {os.path.relpath(form)} back{copy}")
+    for each in dropped:
+        assert isinstance(each.record, Record)
+        if not options.dry_run:
+            selected.delete(each.record, each.declaration.folder, console)
+        label = os.path.relpath(os.path.join(each.declaration.folder, each.declaration.name))
+        console.say(f"{verb} {label}, a build for another device")
+    selected.settle(kept, options.base, options.dry_run, console.say)
     # A manifest goes first: without it, what a crash leaves of the chunks is no longer a file.
     for form in sorted(forms, key=lambda form: not form.endswith((files.MANIFEST, ".onnx"))):
-        if not dry_run:
-            os.unlink(form)
-        say(f"{'would delete' if dry_run else 'deleted'} {os.path.relpath(form)}")
+        if not options.dry_run:
+            Path(form).unlink(missing_ok=True)  # a generated one may have gone with its build
+        console.say(f"{verb} {os.path.relpath(form)}")
+    for path, why in sorted(left.items()):
+        console.say(f"kept {os.path.relpath(path)}: {why}")
+
+
+def _sorted_out(kept: list[Assessment], dropped: list[Assessment], options: Options) -> tuple[set[str], dict[str, str]]:
+    """The ONNX files that go, and why each of the others stays."""
+    outputs = {os.path.join(each.declaration.folder, name) for each in kept for name in each.declaration.outputs}
+    doomed, left = set(), {}
+    for each in [*kept, *dropped]:
+        for name in recipe.inputs(each.facts.recipe, recipe.Role.ONNX, recipe.Role.EXTERNAL):
+            doomed.add(path := each.declaration.path(name))
+            if not is_inside(os.path.relpath(path, options.base)):
+                left[path] = "it is outside the folder"
+            elif each in kept and name in each.facts.recipe.get("generated", ()) and path not in outputs:
+                left[path] = "it is generated and has no record of its own, so nothing could vouch for it"
+    for path in set(_onnx_files(options.base)) - doomed:
+        if path in outputs:
+            left[path] = "it is a build's output"
+        elif options.all_onnx:
+            doomed.add(path)
+        else:
+            left[path] = "no committed build is made from it; --all-onnx deletes it"
+    return doomed - left.keys(), left
+
+
+def _onnx_files(base: str) -> Iterator[str]:
+    for folder, names in check_file.walk(base):
+        paths = (os.path.join(folder, name) for name in map(files.whole_name, names) if name.endswith(_ONNX_SUFFIXES))
+        yield from (path for path in paths if not os.path.isdir(path))
 
 
 def _git_has(path: str) -> bool:
-    if not shutil.which("git"):
-        return False
     folder, name = os.path.split(path)
     questions = (["cat-file", "-e", f"HEAD:./{name}"], ["diff", "--quiet", "HEAD", "--", f":(literal){name}"])
-    return not any(subprocess.run(["git", *each], cwd=folder, capture_output=True).returncode for each in questions)
+    return all(git.succeeds(folder, *question) for question in questions)
