@@ -90,7 +90,8 @@ def test_a_faulty_pickle_is_refused_and_the_old_files_kept(qualified, fault):
     source = source.replace(_RETURN, f"      out = v['outputs']\n      return {{'outputs': {after or 'out'}}}")
     qualified.write("tinygrad_repo/tinygrad/nn/onnx.py", source.encode())
     output = qualified.refused()
-    assert "does not agree with the reference on 40 samples" in output
+    is_gross = fault in ("outputs scaled by two", "an ignored input")  # the default comparison stops these
+    assert ("far from onnxruntime's" if is_gross else "does not agree with the reference on 40 samples") in output
     if fault == "one wrong slice":
         assert [line.split()[1] for line in output.splitlines() if line.endswith("  ok")] == ["features"]
     assert ("NaN or infinity" in output) == (fault == "a float16 overflow")
@@ -212,6 +213,17 @@ def pilot_receipt(count=60, slowdown=1.0, noise=0.02, error=1e-5, synthetic=Fals
 )
 def test_the_pilot_rule(change, result):
     assert pilot.judge(pilot_receipt(**change)).result == result
+
+
+@pytest.mark.parametrize(("cores", "result"), [(("0-7",), "fail"), (("0-3",), "more samples needed")])
+def test_a_pilot_compares_times_only_on_the_same_cores(cores, result):
+    receipt = pilot_receipt(slowdown=2)
+    receipt = receipt._replace(
+        candidate=receipt.candidate._replace(cores=cores), baseline=receipt.baseline._replace(cores=("0-7",))
+    )
+    outcome = pilot.judge(receipt)
+    assert outcome.result == result
+    assert any("CPU cores changed (0-3 and 0-7)" in reason for reason in outcome.reasons) == (cores == ("0-3",))
 
 
 def test_names_from_the_model_stay_text_in_the_report():

@@ -98,6 +98,20 @@ import os; os._exit(0)
 
 
 @pytest.mark.slow
+def test_a_function_may_use_threads_in_a_script_that_forks(tree):
+    script = """
+import concurrent.futures, multiprocessing
+def double(x):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return (x * pool.submit(int, "2").result()).realize()
+child = multiprocessing.get_context("fork").Process(target=lambda: save(captured(double, lambda: ((noise(4),), {}))))
+child.start()
+child.join()
+"""
+    assert "replayed step.pkl" in declare(tree, host_scripts.PRELUDE + script).scons()
+
+
+@pytest.mark.slow
 def test_what_cannot_be_checked_is_named_and_builds_but_is_not_for_production(queue):
     queue.write("foreign.pkl", (queue / "models/step.pkl").read_bytes())
     script = """

@@ -1,14 +1,17 @@
 """Runs a command under the observer, and replays every JIT that it saved."""
 
 import contextlib
+import importlib.util
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from prebuilt.children.child import ChildFailed
 from prebuilt.children.job import Job
 from prebuilt.protocol import JIT_NOTES
+from prebuilt.records import recipe
 from prebuilt.storage import files
-from prebuilt.tasks.jits import REPLAY, Replay, Replayed
+from prebuilt.tasks.jits import CONSULT, CONSULTING, NOTE, PROBED, REPLAY, Consult, Replay, Replayed
 
 _JIT_CLASS, _BLOCK = b"CapturedJit", 1 << 20
 _WHAT = "the replay check"
@@ -45,7 +48,7 @@ def started(job: Job, folder: Path, notes: Path) -> Iterator[Callable[[], Replay
     def replay() -> Replayed:
         if not (count := sum(map(holds_jit, outputs))):
             reason = "the command pickled a JIT, but wrote it in no form that loads as a pickle"
-            return _unchecked(outputs[:1] if any(notes.iterdir()) else [], reason)
+            return _unchecked(outputs[:1] if any(notes.glob(f"*{NOTE}")) else [], reason)
         parts = [first(), *(job.child.task(_WHAT, REPLAY, Replay(outputs, n, notes)) for n in range(1, count))]
         return Replayed(
             [place for part in parts for place in part.checked],
@@ -57,6 +60,28 @@ def started(job: Job, folder: Path, notes: Path) -> Iterator[Callable[[], Replay
 
     with job.child.started(_WHAT, REPLAY, Replay(outputs, 0, notes)) as first:
         yield replay
+
+
+@contextlib.contextmanager
+def consulting(job: Job, notes: Path) -> Iterator[Callable[[], list[str]]]:
+    """The call yielded gives the digests of the models that onnxruntime agrees with, and raises for a wrong one."""
+    models = recipe.inputs(job.recipe, recipe.Role.ONNX)
+    if not models or not job.package or not importlib.util.find_spec("onnxruntime"):
+        yield list
+        return
+
+    def consult() -> list[str]:
+        try:
+            return finish() if any(notes.glob(f"*{PROBED}")) else []
+        except ChildFailed as crash:  # its own fault says nothing of the pickle
+            job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
+            return []
+
+    (notes / CONSULTING).touch()
+    sources = {digest: Path(job.declaration.path(name)) for name, digest in models.items()}
+    request = Consult(sources, notes, job.declaration.flags.get("FLOAT16", "0") != "0")
+    with job.helper.started("the comparison with onnxruntime", CONSULT, request) as finish:
+        yield consult
 
 
 def _unchecked(outputs: list[Path], reason: str) -> Replayed:

@@ -39,14 +39,24 @@ class CommandSpec(NamedTuple):
         from prebuilt.children import replaying, shell
 
         job.console.phase(job.name, "running its command")
-        with replaying.observing(job) as notes, replaying.started(job, job.stage.out, notes) as replay:
+        with (
+            replaying.observing(job) as notes,
+            replaying.started(job, job.stage.out, notes) as replay,
+            replaying.consulting(job, notes) as consult,
+        ):
             shell.run(job, self.command, self.in_place)
             for name in self.outputs:
                 hint = " (it must write to $TARGET, or be declared in_place=True)"
                 job.require_output(job.stage.out / name, "its command", hint)
             replayed = replay()
+            agreed = consult()
+        passed = {
+            "outputs whole": True,
+            REPLAYED: replayed.checked,
+            "onnxruntime": replayed.models and all(model.digest in agreed for model in replayed.models),
+        }
         built = Built(
-            checks=("outputs whole", REPLAYED) if replayed.checked else ("outputs whole",),
+            checks=tuple(check for check in passed if passed[check]),
             models={_name_of(model, job): model.shapes for model in replayed.models},
             model_jit=replayed.models[0].place if [model.is_whole for model in replayed.models] == [True] else None,
             unchecked_jits=replayed.unchecked,

@@ -10,6 +10,9 @@ from prebuilt.tasks.measuring import Measured, Step
 from prebuilt.tasks.samples import Measure, Outputs, Prepared
 
 RERUN = "rerun.json"  # among the notes, a Rerun for the script's process
+CONSULTING = "consulting"  # among the notes, if onnxruntime is waiting for files that end in:
+PROBED = ".probed"
+NOTE = ".note"
 MEASURED = ".measured"  # ends the name of each RunnerMeasured that comes back
 
 
@@ -34,6 +37,12 @@ class Replayed(NamedTuple):
     models: list[ModelSeen]
     steps: list[Step]
     kernels: dict[Label, int]
+
+
+class Consult(NamedTuple):
+    sources: dict[str, Path]  # the ONNX files, by digest
+    notes: Path
+    is_half: bool
 
 
 class ModelSamples(NamedTuple):
@@ -65,5 +74,6 @@ class Time(NamedTuple):
 Measurement = Measure | Rerun | Time
 
 REPLAY = Task("jits.replay.replay", Replay, Replayed)
+CONSULT = Task("jits.second_opinion.consult", Consult, list[str])
 OUTPUTS = Task("jits.outputs.read", Path, Outputs)
 TIME = Task("jits.timing.time_steps", Time, Measured)

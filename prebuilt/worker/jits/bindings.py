@@ -1,5 +1,6 @@
 """What a function's free names stood for at one moment. A script that makes its JITs in a loop rebinds them."""
 
+import dis
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -67,4 +68,5 @@ def _free_names(function: Any, seen: set[int]) -> Iterator[_Name]:
 
 
 def _global_names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*map(_global_names, filter(inspect.iscode, code.co_consts)))
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
+    return own.union(*map(_global_names, filter(inspect.iscode, code.co_consts)))

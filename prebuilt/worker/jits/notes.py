@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prebuilt.tasks.jits import ModelSeen
+from prebuilt.tasks.jits import NOTE, ModelSeen
 from prebuilt.worker.jits import calls
 
 CHANGED = "the script changed what its function computes, after the first call"
@@ -56,8 +56,8 @@ def reason(error: Exception) -> str:
 def write(folder: Path, note: Note) -> None:
     path = Path(folder, f"{len(os.listdir(folder)):06}-{os.getpid()}.partial")
     path.write_bytes(pickle.dumps(note, protocol=5))
-    path.replace(path.with_suffix(".note"))
+    path.replace(path.with_suffix(NOTE))
 
 
 def read_all(folder: Path) -> list[Note]:
-    return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.note"))]
+    return [pickle.loads(path.read_bytes()) for path in sorted(folder.glob(f"*{NOTE}"))]

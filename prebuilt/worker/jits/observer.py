@@ -5,69 +5,25 @@ It only reads. A tensor that it made, or a kernel that it lowered, would change 
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import dataclasses
 import functools
+import importlib
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tinygrad.dtype import dtypes
 from tinygrad.helpers import ContextVar
 from tinygrad.tensor import Tensor
 
-from prebuilt.tasks.measuring import Input
+from prebuilt.storage import digests
 from prebuilt.worker import saved_jits
 from prebuilt.worker.jits import calls, notes
 from prebuilt.worker.jits.bindings import Bindings
-
-Settings = dict[str, Any]  # of tinygrad's context variables
-
-
-class SeenCall(NamedTuple):
-    call: calls.Call
-    inputs: list[bytearray | None]
-    results: dict[str, tuple[str, bytearray]]  # the format and bytes of those that fill a buffer
-
-
-class Fed(NamedTuple):
-    """An input as the script gave it to a model."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    device: str
-
-
-class ModelRun(NamedTuple):
-    runner: Any
-    path: str  # empty if the model was not read from a file
-    inputs: dict[str, Fed]
-    settings: Settings
-
-
-class Capture(NamedTuple):
-    at: int
-    code: Any
-    inputs: tuple[Input, ...]
-
-
-@dataclasses.dataclass(eq=False)
-class SeenJit:
-    function: Callable[..., Any]
-    bindings: list[Bindings] = dataclasses.field(default_factory=list)  # before each of these two calls
-    first: SeenCall | None = None  # tinygrad makes a JIT's first call without the JIT
-    capture: SeenCall | None = None
-    settings: Settings = dataclasses.field(default_factory=dict)
-    expected: list[calls.Expected] = dataclasses.field(default_factory=list)
-    models: list[ModelRun] = dataclasses.field(default_factory=list)
-    is_model: bool = False  # it takes just one model's inputs, by their names, and returns its first output
-    obstacle: str = ""  # why it cannot be checked
-    captured_at: int = 0  # this and `pickled_at` count the calls of all JITs
-    pickled_at: int = 0
-    marks: set[notes.Mark] = dataclasses.field(default_factory=set)
+from prebuilt.worker.jits.seen import Capture, Fed, ModelRun, SeenCall, SeenJit, Settings
 
 
 class Observer:
@@ -78,7 +34,7 @@ class Observer:
         self._finish, self._pid = finish, 0
         self._by_jit: weakref.WeakKeyDictionary[Any, SeenJit] = weakref.WeakKeyDictionary()
         self._by_capture: dict[int, SeenJit] = {}
-        self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._capturing: SeenJit | None = None
         self._model_ends: tuple[dict[str, Any], Any] | None = None  # the last model's inputs and first output
         self._is_finished = False
@@ -149,16 +105,19 @@ class Observer:
         seen.pickled_at = self.calls
         for bindings in seen.bindings:
             bindings.keep()
-        with _noting_obstacles(seen):
-            seen.marks.add(notes.mark_of(captured))
         if seen not in self.pickled:
             self.pickled.append(seen)
-        # Handlers run last first, so this one finds the script's temporary files and tinygrad's devices still there.
-        atexit.unregister(self.finish)
-        atexit.register(self.finish)
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            os._exit = functools.partial(self._leave, os._exit)  # as multiprocessing's children do
+        with _noting_obstacles(seen):
+            seen.marks.add(notes.mark_of(captured))
+            if self._pid != os.getpid():
+                self._pid = os.getpid()
+                self._finish_at_exit()
+
+    def _finish_at_exit(self) -> None:
+        """`atexit` is too late: by then no thread can start. These handlers run before it, the last one first."""
+        importlib.import_module("concurrent.futures.thread")  # its handler closes every pool
+        threading._register_atexit(self.finish)  # type: ignore[attr-defined]
+        os._exit = functools.partial(self._leave, os._exit)
 
     def _leave(self, leave: Callable[[int], Any], status: int) -> Any:
         if not status:
@@ -179,16 +138,17 @@ class Observer:
         @functools.wraps(initialise)
         def observed_init(runner: Any, model_path: Any, *args: Any, **kwargs: Any) -> None:
             initialise(runner, model_path, *args, **kwargs)
-            self._paths[runner] = os.path.abspath(model_path) if isinstance(model_path, str | os.PathLike) else ""
+            is_file = isinstance(model_path, str | os.PathLike)  # perhaps a copy that will soon be gone
+            self._digests[runner] = digests.of_bytes([model_path]) if is_file else ""
 
         @functools.wraps(call)
         def observed_call(runner: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             seen = self._capturing
             outputs = call(runner, inputs, *args, **kwargs)
-            if seen and runner in self._paths:  # the branch of an If is a runner too, made otherwise
+            if seen and runner in self._digests:  # the branch of an If is a runner too, made otherwise
                 with _noting_obstacles(seen):
                     fed = {name: _fed(inputs[name], spec) for name, spec in runner.graph_inputs.items()}
-                    seen.models.append(ModelRun(runner, self._paths[runner], fed, _settings()))
+                    seen.models.append(ModelRun(runner, self._digests[runner], fed, _settings()))
                     self._model_ends = _sources(inputs), _source(next(iter(outputs.values())))
             return outputs
 

@@ -11,11 +11,11 @@ import numpy as np
 from tinygrad import Context, Tensor
 from tinygrad.tensor import all_tensors
 
-from prebuilt.storage import digests
 from prebuilt.tasks.jits import ModelSeen
 from prebuilt.worker import progress
 from prebuilt.worker.jits import calls, notes, values
-from prebuilt.worker.jits.observer import ModelRun, Observer, SeenCall, SeenJit, code_of
+from prebuilt.worker.jits.observer import Observer, code_of
+from prebuilt.worker.jits.seen import SeenCall, SeenJit
 
 _SEED = 2
 
@@ -33,7 +33,10 @@ def write_notes(observer: Observer, folder: Path) -> None:
 
 
 def _note(seen: SeenJit, observer: Observer) -> notes.Note:
-    models = tuple(model_of(run)._replace(is_whole=seen.is_model) for run in seen.models)
+    models = tuple(
+        ModelSeen(run.digest, {name: each.shape for name, each in run.inputs.items()}, seen.is_model)
+        for run in seen.models
+    )
     note = notes.Note(frozenset(seen.marks), models, seen.obstacle)
     if note.obstacle:
         return note
@@ -47,11 +50,6 @@ def _note(seen: SeenJit, observer: Observer) -> notes.Note:
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         return note._replace(obstacle=f"its function raised {type(error).__name__} when it was called again")
-
-
-def model_of(run: ModelRun) -> ModelSeen:
-    digest = digests.of_bytes([run.path]) if os.path.isfile(run.path) else ""
-    return ModelSeen(digest, {name: each.shape for name, each in run.inputs.items()})
 
 
 def _was_reused(seen: SeenJit, observer: Observer) -> bool:
@@ -116,7 +114,7 @@ class _Function:
 
     def _run(self, inputs: list[Any]) -> dict[str, Any]:
         for model in self.seen.models:
-            _forget_computed_constants(model.runner)
+            forget_computed_constants(model.runner)
         with self._noting_state():
             results = self.call.run(self.seen.function, self.call.tensors(inputs, self.seen.expected))
         return values.read(results)
@@ -143,7 +141,7 @@ class _Function:
                 setattr(Tensor, name, method)
 
 
-def _forget_computed_constants(runner: Any) -> None:
+def forget_computed_constants(runner: Any) -> None:
     """A runner remembers an axis or an offset from its first call, and so would freeze an input just as the JIT has."""
     remembered = getattr(runner, "_python_const_cache", {})
     for name in remembered.keys() - getattr(runner, "const_names", set()):

@@ -11,11 +11,12 @@ from tinygrad.engine import jit as tinygrad_jit
 from prebuilt.children.replaying import holds_jit
 from prebuilt.errors import PrebuiltError
 from prebuilt.records.built import Place
-from prebuilt.tasks.jits import Replay, Replayed
+from prebuilt.tasks.jits import CONSULTING, Replay, Replayed
 from prebuilt.tasks.measuring import Step
 from prebuilt.worker import loading, progress, saved_jits
 from prebuilt.worker.jits import calls, notes, values
 from prebuilt.worker.jits.notes import Note
+from prebuilt.worker.jits.second_opinion import Probed
 
 _REFUSAL: type[Exception] = getattr(tinygrad_jit, "JitError", AssertionError)
 _NOT_SEEN = "the command did not capture it, so its plain function is not known"
@@ -62,7 +63,21 @@ def replay(request: Replay) -> Replayed:
             result.models.extend(model._replace(place=place) for model in note.models)
             if note.models and note.call:
                 result.steps.append(Step(place, note.call.inputs))
+                if note.models[0].is_whole and (request.notes / CONSULTING).exists():
+                    _probed(jits[place], note.call, note.models[0].digest).leave_in(request.notes)
     return result
+
+
+def _probed(jit: Any, call: calls.Call, digest: str) -> Probed:
+    probed, generator = Probed(digest, [], []), np.random.default_rng(0)
+    for _ in range(2):
+        tensors = call.tensors(
+            [values.other_than(each, None, generator) for each in call.inputs], calls.expected_by(jit.captured)
+        )
+        arrays = values.read(call.run(jit, tensors))
+        probed.feeds.append({each.name: arrays[f"argument {each.name}"] for each in call.inputs})
+        probed.first_outputs.append(arrays["result"])
+    return probed
 
 
 def _check(place: Place, jit: Any, candidates: list[Note]) -> Note:

@@ -1,22 +1,46 @@
-"""Gives a sample set to the OnnxRunners of a script that has ended, as its saved JITs called them."""
+"""Calls the OnnxRunners of a script that has ended, as its saved JITs called them, on inputs of our own."""
 
 import json
+import math
 import os
 import traceback
 from pathlib import Path
 from typing import Any
 
-from tinygrad import Context, TinyJit
+import numpy as np
+from tinygrad import Context, Tensor, TinyJit
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import rows
 from prebuilt.storage import typed
 from prebuilt.tasks.jits import MEASURED, ModelSamples, Rerun, RunnerMeasured
-from prebuilt.tasks.measuring import Measured
+from prebuilt.tasks.measuring import Input, Measured
 from prebuilt.worker import measuring, model, progress
-from prebuilt.worker.jits import references
-from prebuilt.worker.jits.observer import ModelRun, Observer
+from prebuilt.worker.jits import references, values
+from prebuilt.worker.jits.observer import Observer
+from prebuilt.worker.jits.second_opinion import Probed
+from prebuilt.worker.jits.seen import ModelRun
 from prebuilt.worker.runner import Runner
+
+
+def probe(observer: Observer, notes: Path) -> None:
+    """For the default comparison. A saved JIT that is just its model is probed by the replay check, at less cost."""
+    for run in {id(run.runner): run for seen in observer.pickled if not seen.is_model for run in seen.models}.values():
+        try:
+            generator, feed = np.random.default_rng(0), {}
+            for name, (shape, dtype, device) in run.inputs.items():
+                flat = values.other_than(Input(name, shape, math.prod(shape), dtype.fmt, device), None, generator)
+                feed[name] = flat.reshape(shape)
+            references.forget_computed_constants(run.runner)
+            with Context(**run.settings):
+                outputs = run.runner(
+                    {name: Tensor(feed[name], device=run.inputs[name].device or None) for name in feed}
+                )
+                first = next(iter(outputs.values())).cast("float32").numpy()
+        except Exception:  # say, for a size that the script holds constant: then it is not compared
+            traceback.print_exc()
+        else:
+            Probed(run.digest, [feed], [first]).leave_in(notes)
 
 
 def measure(observer: Observer, request_path: Path) -> None:
@@ -37,8 +61,7 @@ def measure(observer: Observer, request_path: Path) -> None:
 
 def _names_of(run: ModelRun, models: dict[str, ModelSamples]) -> list[str]:
     """By the file's digest. A model that the script rewrote first is known by its inputs."""
-    digest = references.model_of(run).digest
-    same = [name for name, each in models.items() if each.digest == digest]
+    same = [name for name, each in models.items() if each.digest == run.digest]
     return same or [name for name, each in models.items() if each.prepared.inputs.arrays.keys() >= run.inputs.keys()]
 
 
@@ -50,6 +73,7 @@ def _measured(run: ModelRun, samples: ModelSamples) -> Measured:
 
     prepared, jit = samples.prepared, TinyJit(compute, prune=True)
     first = rows.read(*prepared.inputs, 0)
+    references.forget_computed_constants(run.runner)
     with Context(**run.settings):
         for _ in range(2):  # the second call captures
             jit(**model.as_tensors({name: first[name] for name in run.inputs}, dict.fromkeys(run.inputs, "NPY")))

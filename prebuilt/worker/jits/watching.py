@@ -32,12 +32,12 @@ def _observe(module: ModuleType) -> None:
 
 
 def _finish(observer: Observer) -> None:
-    from prebuilt.tasks.jits import RERUN
-    from prebuilt.worker.jits import references
+    from prebuilt.tasks.jits import CONSULTING, RERUN
+    from prebuilt.worker.jits import references, runners
 
     folder = Path(SETTINGS.scratch, JIT_NOTES)
     references.write_notes(observer, folder)
+    if (folder / CONSULTING).exists():
+        runners.probe(observer, folder)
     if (folder / RERUN).exists():
-        from prebuilt.worker.jits import runners
-
         runners.measure(observer, folder / RERUN)
