@@ -1,37 +1,43 @@
-"""Follows a pickle's opcodes with a dummy in place of everything that they name, so nothing is imported or run."""
+"""Follows a pickle's opcodes with an inert class in place of all that they name, so nothing is imported or run."""
 
 import pickle
 from typing import Any, BinaryIO
 
 
-class _Dummy:
-    arguments: tuple[Any, ...] = ()
+class Inert:
+    """Keeps what it was made from, and does nothing."""
 
-    def __init__(self, *arguments: Any) -> None:
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any, **_: Any) -> None:
         self.arguments = arguments
 
-    def __call__(self, *_: Any) -> "_Dummy":
-        return _Dummy()
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *_: Any) -> "Inert":
+        return Inert()
 
     def _ignore(self, *_: Any) -> None:
-        pass
+        """The items of a subclass of list, dict or set."""
 
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    __setitem__ = append = extend = add = _ignore
 
 
 class _BlockMeasurer(pickle.Unpickler):
     length = 0
 
     def find_class(self, module: str, name: str) -> Any:
-        return _Dummy
+        return Inert
 
-    def persistent_load(self, pid: Any) -> _Dummy:
+    def persistent_load(self, pid: Any) -> Inert:
         size, dtype, offset = pid
         if type(size) is not int or type(offset) is not int:
             raise TypeError("a size or an offset is no number")
         bits = int(dtype.arguments[1])  # tinygrad saves a DType as its priority, its bits, then its names
         self.length = max(self.length, offset + size * -(-bits // 8))
-        return _Dummy()
+        return Inert()
 
 
 def block_length(opcodes: BinaryIO) -> int:
