@@ -104,7 +104,7 @@ class Kernels:
 
     def _lower_in_worker(self, lower: Any, renderer: Any, compiler: Any, ast: Any) -> Any:
         program = self._lower_here(lower, ast, renderer)
-        if any(name in type(compiler).__name__ for name in _FORKABLE_COMPILERS):
+        if any(name in type(compiler).__name__ for name in _FORKABLE_COMPILERS) and compiler.cachekey:
             compiler.compile_cached(_source(program))  # for the parent to find in the cache
         return program
 

@@ -18,22 +18,12 @@ _UNWATCHED_MODULES = (
     *("tinygrad.engine.jit", "tinygrad.engine.worker", "tinygrad.viz"),
     *("tinygrad.runtime.autogen", "tinygrad.runtime.graph"),
 )
-# Downloads and memory, which openpilot's scripts do patch, and what tinygrad and Python keep up to date themselves.
-_UNWATCHED_NAMES = frozenset(
-    {
-        *("fetch", "fetch_fw", "Buffer", "GlobalCounters", "unique_num", "_db_connection", "gc_start", "beam_pool"),
-        *(
-            "_cache",
-            "dcache",
-            "ucache",
-            "__builtins__",
-            "__warningregistry__",
-            "__annotations__",
-            "__slotnames__",
-            "__path__",
-        ),
-    }
-)
+_UNWATCHED_NAMES = {
+    *("fetch", "fetch_fw", "Buffer"),  # downloads and memory, which openpilot's scripts do patch
+    *("GlobalCounters", "unique_num", "_db_connection", "gc_start", "beam_pool"),  # tinygrad changes these itself
+    *("_cache", "dcache", "ucache"),
+    *("__builtins__", "__warningregistry__", "__annotations__", "__slotnames__", "__path__"),  # and Python these
+}
 # Of a device's module only these classes bear on a kernel. The rest is a driver, whose state changes as it runs.
 _MAKERS = ("Renderer", "Compiler")
 _TABLES = (dict, list, set)
