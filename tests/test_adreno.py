@@ -108,6 +108,17 @@ def test_a_wrong_instruction_in_the_saved_file_fails_the_replay(crossed, replay)
 
 
 @pytest.mark.slow
+def test_a_tinygrad_that_leaves_out_mesas_constants_is_refused(crossed):
+    """As openpilot 0.11.0's does."""
+    runtime = crossed / "tinygrad_repo/tinygrad/runtime/ops_qcom.py"
+    loaded = "self.consts_info = [(struct"
+    runtime.write_text(
+        runtime.read_text().replace(loaded, "self.imm_vals, self.consts_info, _ = imm_vals, [], [(struct")
+    )
+    assert "never loads the constants of Mesa's kernels" in crossed.refused()
+
+
+@pytest.mark.slow
 def test_a_mac_gives_the_same_bytes(crossed):
     """Its tinygrad would pad the rows of an image, and on an Intel CPU would not batch."""
     before = (crossed / PICKLE).read_bytes()
@@ -173,7 +184,7 @@ def test_a_kernel_whose_threads_share_memory_is_replayed(crossed):
 
 
 WARPS = """
-import pickle, sys
+import atexit, pickle, sys
 import numpy as np
 from tinygrad import Tensor, TinyJit
 jits = {}
@@ -182,6 +193,7 @@ for size in (64, 128):
     for _ in range(3):
         assert jits[size](Tensor(np.full(size, 3, np.uint8)).realize()).numpy().tolist() == [9] * size
 pickle.dump({"warps": jits}, open(sys.argv[1], "wb"))
+atexit.register(lambda: print("as Python exits:", (Tensor([2, 3]) * 7).tolist()))
 """
 
 
@@ -189,6 +201,7 @@ def test_any_script_cross_compiles_and_a_dict_of_jits_is_understood(crossed):
     crossed.write("warps.py", WARPS)
     crossed.declare("env.PrebuiltCommand('models/w.pkl', 'warps.py', 'python3 $SOURCE $TARGET', profile='qcom-ir3')")
     assert crossed.compiled() == ["w"]
+    assert "as Python exits: [14, 21]" in "".join(log.read_text() for log in crossed.home.glob("cache/logs/w-*"))
     jits = json.loads(crossed.prebuilt("inspect", "models/w.pkl", "--json"))["jits"]
     assert {place: jit["device"] for place, jit in jits.items()} == {"['warps'][64]": "QCOM", "['warps'][128]": "QCOM"}
 

@@ -15,6 +15,7 @@ from prebuilt.children.standalone import child_for
 from prebuilt.qualify import receipts
 from prebuilt.records import flags
 from prebuilt.records.built import RanOn
+from prebuilt.storage import pickles
 from prebuilt.worker.adreno import donors, placeholders
 from prebuilt.worker.adreno.donors import Donor, Donors
 
@@ -90,6 +91,7 @@ def test_new_weights_get_the_devices_binaries_and_work_groups(adopted, scripts):
     assert any("read_imagef" in kernel.source for kernel in before) and before[0].local_size == (3, 2, 1)
     adopted.write("models/m.onnx", model(seed=1))
     adopted.declare(f"env.PrebuiltModel('models/m.onnx', profile='qcom', qualify='agreement'{scripts})")
+    assert ON in adopted.scons()
     assert adopted.compiled(ON) == ["m"]
     assert kernels(adopted / PICKLE) == before
     record = built(adopted)
@@ -163,6 +165,11 @@ def test_the_option_leaves_other_builds_alone(scripted):
     assert "kernels_from" not in built(scripted, "warp")
 
 
+def test_doctor_takes_the_emulator_for_a_place(tree):
+    output = tree.prebuilt("doctor", "--on=emulator", "--tinygrad=absent", status=1)
+    assert "yes: the emulator" in output
+
+
 def test_a_donor_is_found_by_its_source_whatever_its_count_of_namesakes():
     plain, counted = (Donor(name, SOURCE % (name, 1), name.encode(), None) for name in ("E_4", "E_4n12"))
     assert Donors([counted]).find(plain.source) == Donors([counted, plain]).find(counted.source) == counted
@@ -174,6 +181,8 @@ def test_reading_donors_runs_nothing(tmp_path):
     assert donors.read(io.BytesIO(f"cos\nmkdir\n(S'{tmp_path / 'ran'}'\ntR.".encode())) == []
     assert donors.read(io.BytesIO(pickle.dumps({"weights": np.ones(3), "slices": {slice}}))) == []
     assert not (tmp_path / "ran").exists()
+    with pytest.raises(pickles.BrokenPickle):
+        donors.read(io.BytesIO(b"NNR."))
 
 
 @pytest.mark.parametrize("before", [0, (1 << 22) - 300, (1 << 22) - 322])

@@ -39,7 +39,7 @@ def adopt(declaration: Declaration, known: Digests, console: Console) -> None:
                     raise PrebuiltError(f"it is {found.verdict.summary()}")
                 found = assess(without_source(declaration, declaration.outputs), Snapshot(known))
             record = _record_as_it_is(found, known)
-            if isinstance(spec := kinds.spec_of(record.recipe), ModelSpec):
+            if isinstance(spec := kinds.spec_of(record.recipe), ModelSpec) and not record.built.not_run:
                 job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Host())
                 record = record._replace(built=_run_against_onnx(job, spec, found, record.built))
         except PrebuiltError as error:
@@ -91,13 +91,14 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
     types = {}
     if isinstance(spec, ModelSpec):
         types = {name: value.dtype for name, value in onnx.read(declaration.path(declaration.onnx)).inputs.items()}
-    load_check.check(declaration, found.package, types)
+    is_deviceless = any(each.is_deviceless for each in load_check.check(declaration, found.package, types))
     built = Built(
         checks=("load",),
         target=declared or actual,
         cpu=machine.cpu() if actual == "CPU" else None,
         input_types=types,
         adopted=origin,
+        not_run="its GPU is not here" if is_deviceless and isinstance(spec, ModelSpec) else "",
     )
     # With no source a signature cannot be made again, and the old one is still true of the same bytes.
     kept = found.record.signature if found.record and found.record.outputs == outputs else None

@@ -10,9 +10,10 @@ from prebuilt.children import toolchain
 from prebuilt.children.child import ChildFailed
 from prebuilt.children.standalone import child_for
 from prebuilt.cli import options
-from prebuilt.errors import PrebuiltError, explain
+from prebuilt.errors import PrebuiltError, explain, missing_extra
 from prebuilt.records import flags
 from prebuilt.remote import executor
+from prebuilt.remote.places import EMULATOR
 from prebuilt.storage import cache
 from prebuilt.stores import shared
 from prebuilt.tasks import Nothing
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         _try_service(label, url, check)
         for label, url, check in (
             ("store", arguments.store, shared.check),
-            ("builds on", arguments.on, executor.describe),
+            ("builds on", arguments.on, _describe_place),
         )
         if url
     ]
@@ -55,6 +56,14 @@ def run(arguments: argparse.Namespace) -> int:
             cause = error.cause if isinstance(error, ChildFailed) else str(error)
             _row(f"profile {profile}", f"no: {cause.splitlines()[0][:200]}")
     return 0 if all(reached) and (usable or arguments.on) else 1
+
+
+def _describe_place(place: str) -> str:
+    if place != EMULATOR:
+        return executor.describe(place)
+    if not toolchain.mesa_library():
+        raise missing_extra("the emulator", "Mesa", "qcom")
+    return "the emulator, for qcom builds whose kernels are unchanged"
 
 
 def _try_service(label: str, url: str, check: Callable[[str], str]) -> bool:

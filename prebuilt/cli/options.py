@@ -86,5 +86,5 @@ def required_flags(arguments: argparse.Namespace) -> flags.Flags:
 
 
 def add_on(parser: argparse.ArgumentParser) -> None:
-    help_text = "ssh://user@host or dask://scheduler:port (default: $PREBUILT_ON)"
+    help_text = "ssh://user@host, dask://scheduler:port or emulator (default: $PREBUILT_ON)"
     parser.add_argument("--on", metavar="URL", default=os.environ.get("PREBUILT_ON"), help=help_text)

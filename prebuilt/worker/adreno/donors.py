@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from prebuilt.storage import pickles
+from prebuilt.storage.inert import Inert
 from prebuilt.worker.adreno import opencl
 
 # Before 0.14 a kernel's name ends in a count of its namesakes, which differs from one process to another.
@@ -36,27 +37,11 @@ def _without_count(source: str) -> str:
     return _NAMESAKES.sub(r"\1(", source, count=1)
 
 
-class _Inert:
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any, **_: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def _ignore(self, *_: Any) -> None:
-        """The items of a subclass of list, dict or set."""
-
-    __setitem__ = __call__ = append = extend = add = _ignore
-
-
 def read(file: BinaryIO) -> list[Donor]:
     """Raises pickles.BrokenPickle."""
-    made: list[_Inert] = []
+    made: list[Inert] = []
 
-    class Noted(_Inert):
+    class Noted(Inert):
         def __new__(cls, *_: Any, **__: Any) -> "Noted":
             made.append(super().__new__(cls))
             return made[-1]  # type: ignore[return-value]
@@ -69,21 +54,23 @@ def read(file: BinaryIO) -> list[Donor]:
             """A buffer that is kept outside the opcodes."""
 
     pickles.survey(file)
-    file.seek(0)
     pickles.opcodes_length(file)  # leaves the file at the first opcode
-    Reader(file, buffers=itertools.repeat(b"")).load()
+    try:
+        Reader(file, buffers=itertools.repeat(b"")).load()
+    except Exception as error:  # whole opcodes can still make no sense, in any way
+        raise pickles.BrokenPickle(f"its opcodes cannot be followed ({error})") from None
     return [donor for each in made for donor in _as_donor(each)]
 
 
-def _as_donor(program: _Inert) -> Iterator[Donor]:
+def _as_donor(program: Inert) -> Iterator[Donor]:
     """From 0.13 a program is a UOp, with a UOp each for its source and binary. Before, it is a CompiledRunner."""
-    states = (argument.state for argument in program.arguments if isinstance(argument, _Inert))
+    states = (argument.state for argument in program.arguments if isinstance(argument, Inert))
     described = next((state for state in states if isinstance(state, dict) and "local_size" in state), None)
     if described is None:
         return
     children = [child for argument in program.arguments if isinstance(argument, tuple) for child in argument]
     parts = [*program.arguments, *described.values()]
-    parts += [part for child in children if isinstance(child, _Inert) for part in child.arguments]
+    parts += [part for child in children if isinstance(child, Inert) for part in child.arguments]
     source = next((part for part in parts if isinstance(part, str) and opencl.is_opencl(part)), None)
     binary = next((part for part in parts if isinstance(part, bytes | bytearray)), None)
     if source and binary:

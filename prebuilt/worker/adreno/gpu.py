@@ -1,9 +1,10 @@
 """Runs each launch: on the emulator, or as a twin where the emulator does not know how."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from prebuilt.errors import PrebuiltError
@@ -31,7 +32,7 @@ class Gpu:
         self.mesa, self.tell, self.memory = mesa, tell, Memory()
         self.loaded: dict[int, Loaded] = {}
         self.untranslated: list[Loaded] = []
-        self.translations: dict[bytes, Future[Translation]] = {}
+        self.translations: dict[bytes, Callable[[], Translation]] = {}
         self.twins: dict[int, Twin] = {}
         self.runs: set[KernelRun] = set()
         self.compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
@@ -48,6 +49,11 @@ class Gpu:
             launch = decode(registers, code, constants, groups, self.memory)
             if math.prod(launch.group_size) > program.max_threads:
                 raise PrebuiltError(f"its work group {launch.group_size} is over its limit, {program.max_threads}")
+            if bytes(getattr(program, "imm_vals", b"")) not in launch.constants:
+                raise PrebuiltError(
+                    "this tinygrad never loads the constants of Mesa's kernels, so a device would compute wrongly too",
+                    "qcom-ir3 needs the tinygrad of openpilot 0.11.1, or a later one",
+                )
             self.run(launch)
         except NoTwin as refusal:
             self._note(KernelRun(kernel.name, How.IMPOSSIBLE, str(refusal)))
@@ -78,7 +84,7 @@ class Gpu:
             if not placeholders.is_placeholder(kernel.binary):
                 self._translation(bytes(program.image), self.mesa)
         self.untranslated.clear()
-        translation = self._translation(launch.code, self.mesa).result()
+        translation = self._translation(launch.code, self.mesa)()
         is_mesas = not opencl.is_opencl(self.loaded[launch.code_address].kernel.source)
         if is_mesas and translation.needs.reads_half_constants and not launch.demotes_constants:
             raise Unknown("what Mesa's half constants are without constant demotion, which this tinygrad leaves off")
@@ -94,9 +100,14 @@ class Gpu:
             self.runs.add(run)
             self.tell(run)
 
-    def _translation(self, padded: bytes, mesa: str) -> Future[Translation]:
+    def _translation(self, padded: bytes, mesa: str) -> Callable[[], Translation]:
+        """Starts it, and returns the call that waits for it."""
         length = len(padded.rstrip(b"\0")) or 1
         code = padded[: length + -length % INSTRUCTION_BYTES]
         if code not in self.translations:
-            self.translations[code] = self.compilers.submit(Translation, code, mesa)
+            translate = functools.partial(Translation, code, mesa)
+            try:
+                self.translations[code] = self.compilers.submit(translate).result
+            except RuntimeError:  # Python is exiting, which is when a script's plain functions are run
+                self.translations[code] = functools.cache(translate)
         return self.translations[code]
