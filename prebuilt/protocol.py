@@ -11,6 +11,8 @@ STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 # A script's JITs are observed while its job's scratch folder holds a folder of this name.
 JIT_NOTES = "jits"
 
+BACKUP = "backup"  # in a stage: the committed files, while a command runs
+
 # At the top of a release.
 SUMS, PROVENANCE = "SHA256SUMS", "prebuilt_provenance.intoto.json"
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from prebuilt import machine
 from prebuilt.errors import IntegrityError, PrebuiltError, explain
+from prebuilt.protocol import BACKUP, STAGE_PREFIX
 from prebuilt.records import check_file, flags, recipe, verdict
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
@@ -42,7 +43,7 @@ def identity(path: files.StrPath, device: str | None = None) -> str:
         selected = flags.target({"DEV": device or os.environ.get("DEV", "")})
         absolute = os.path.abspath(path)
         found, record = _choose(absolute, _build_at(absolute), selected)
-        digest = digests.of_bytes(_parts(found))
+        digest = digests.of_bytes(_parts(_set_aside(found, record) or found))
     _judge(found, record, digest, _recorded_recipe(record))
     return record.key if isinstance(record, Record) else record.signature or digest
 
@@ -63,7 +64,7 @@ def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
     is_plain = first and (not first.record.target or os.path.basename(path) == f"{first.record.name}_metadata.pkl")
     selected = "" if is_plain else device or devices.chosen()
     path, record = _choose(path, first, flags.target({"DEV": selected}))
-    parts = _parts(path)
+    parts = _parts(_set_aside(path, record) or path)
     with files.open_parts(parts) as file:
         data = file.read(sum(map(os.path.getsize, parts)))
     from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,13 @@ def _suits(record: AnyRecord, target: str) -> bool:
         return record.target in ("", target)
     is_here = flags.has_own_driver(_built_with(record)) or machine.has_gpu(record.target.partition(":")[0])
     return is_here and not (isinstance(record, Record) and machine.cpu_shortfall(record.built.cpu))
+
+
+def _set_aside(path: str, record: AnyRecord) -> str | None:
+    """Where the recorded file lies while a command writes at its path, or after one was killed."""
+    folder, name = os.path.split(path)
+    kept = os.path.join(folder, STAGE_PREFIX + record.name, BACKUP, name)
+    return kept if files.exists(kept) and digests.of_bytes(files.parts(kept)) == record.outputs[name] else None
 
 
 def _parts(path: str) -> list[str]:

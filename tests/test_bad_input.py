@@ -118,7 +118,7 @@ def test_an_input_edited_during_the_compile(scripted, edit, message):
         ("[]", "expected a JSON object"),
         ('{"warp": {"outputs": []}}', "warp.outputs must be an object"),
         ('{"warp": {"outputs": {"../x": "%s"}}}' % ("0" * 64), "must be a file name without a folder"),
-        ('{"warp": {"outputs": {}, "prebuilt": {"format": 2}}}', "has format 2, and this version reads 1; upgrade"),
+        ('{"warp": {"outputs": {}, "prebuilt": {"format": 3}}}', "has format 3, and this version reads 2; upgrade"),
         ("[" * 100_000, "nests deeper than the limit"),
     ],
     ids=range(9),

@@ -85,4 +85,4 @@ def test_a_bad_checksum_list_is_named_with_its_place(text, message):
 def test_an_oversized_check_file_is_refused_unread(tree):
     with tree.write("prebuilt_check.json", json.dumps({})).open("ab") as file:
         file.truncate(1 << 36)
-    assert "over the limit of 64 MiB" in tree.prebuilt("verify", status=2)
+    assert "over the limit of 16 MiB" in tree.prebuilt("verify", status=2)

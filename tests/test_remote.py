@@ -13,6 +13,7 @@ from pathlib import Path
 import models
 import pytest
 import servers
+from test_observed import lay_out, made
 from workspace import WARP, is_running, wait_for
 
 AWKWARD = "a 'b' \"c\" $HOME `d` é"
@@ -163,3 +164,21 @@ def test_ctrl_c_ends_a_job_in_the_pool(scripted, pool):
         scons.send_signal(signal.SIGINT)
         assert "Traceback" not in scons.communicate(timeout=60)[0]
     wait_for(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize("route", ["device", pytest.param("pool", marks=pytest.mark.slow)])
+def test_a_script_gets_what_it_uses_there_and_no_other_untracked_file(request, route, tree, tmp_path):
+    native = "__import__('ctypes').CDLL(None).access(b'%s', 0)"
+    uses = ["open('link/untracked.txt').read()", "sorted(os.listdir('d'))", "__import__('un' + 'tracked').X"]
+    lay_out(
+        tree, expression=", ".join([*uses, native % "which", native % "ignored.capnp"]), keywords=", ignore='*.capnp'"
+    )
+    tree.commit()
+    for name in ("d/untracked.txt", "untracked.py", "ignored.capnp", "secret.txt"):
+        tree.write(name, f"X = {name!r}")
+    tree.scons(**request.getfixturevalue(route)[1])
+    there = tree.state()
+    assert made(tree).endswith("'untracked.py', 0, 0)")
+    assert not any(path.read_bytes()[4:] == b"'secret.txt'" for path in (tmp_path / AWKWARD / "received").iterdir())
+    tree.scons("--prebuilt=force")
+    assert tree.state() == there

@@ -159,10 +159,12 @@ def test_imports_resolve_through_pythonpath_and_links_and_can_be_cut(scripted):
     assert imports(", ignore_imports=['openpilot.system.modem']") == near
 
 
-def test_an_import_that_no_scan_could_find_is_refused(scripted):
+def test_an_import_that_no_scan_could_find_is_observed(scripted):
     scripted.write("hidden/secret.py", "")
     scripted.write("helper.py", "import sys\nsys.path.append('hidden')\nimport secret\nVALUE = 1\n")
-    assert "imported hidden/secret.py, which the scan did not find" in scripted.refused()
+    scripted.scons()
+    scripted.write("hidden/secret.py", "EDITED = True")
+    assert "warp is stale: hidden/secret.py changed" in scripted.scons()
 
 
 def test_a_new_module_that_changes_an_import_is_noticed(scripted):

@@ -11,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+from prebuilt.records import listings
+
 PROJECT = Path(__file__).parent.parent
 TINYGRAD = Path(importlib.util.find_spec("tinygrad").origin).parent
 HEADER = "import prebuilt\nenv = Environment(tools=[prebuilt.generate])\n"
@@ -182,7 +184,8 @@ class Workspace:
         }
 
     def checks(self, folder="models"):
-        return json.loads((self / folder / "prebuilt_check.json").read_text())
+        """The records, each with its listing of tinygrad in place."""
+        return listings.expanded(json.loads((self / folder / "prebuilt_check.json").read_text()))
 
     def write_checks(self, checks, folder="models"):
         self.write(f"{folder}/prebuilt_check.json", json.dumps(checks, indent=2))

@@ -1,38 +1,62 @@
-"""Whether a compile used what its recipe says: no unseen imports, no flags that nothing reads."""
+"""Whether a compile used what its recipe says: that tinygrad, that device, and each of its flags."""
 
 import os
 import re
 from pathlib import Path
 
-from prebuilt import protocol
+from prebuilt.children import observing
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
-from prebuilt.records import flags, recipe
+from prebuilt.records import events, flags, recipe
+from prebuilt.records.events import Kind
 from prebuilt.records.recipe import Role
-from prebuilt.scan import scan, tinygrad_tree
-from prebuilt.scan.declaration import is_inside
-from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage.digests import Digests
+from prebuilt.scan import tinygrad_tree
+from prebuilt.storage import pickles
 
 _BINDINGS = "tinygrad/runtime/autogen/"  # large, and full of names that are no flags
 _QUOTED = rb"""["']%s["']"""
 
 
-def check_imports(job: Job) -> None:
-    """A script can import what no scanner could foresee. Its edits would then go unnoticed."""
-    imported = {os.path.relpath(path, job.declaration.root) for path in job.child.imported_files()}
-    unseen = {n for n in imported if is_inside(n) and protocol.STAGE_PREFIX not in n} - recipe.inputs(job.recipe).keys()
-    snapshot = Snapshot(Digests())
-    for script in recipe.inputs(job.recipe, Role.SCRIPT) if unseen else ():
-        unseen -= set(scan.imported_by(job.declaration, script, job.package, snapshot, cut=False))
-    ignored = tuple(
-        f"/{name.replace('.', '/')}{end}" for name in job.recipe.get("ignore_imports", ()) for end in ("/", ".py")
-    )
-    if unseen := {name for name in unseen if not any(part in f"/{name}" for part in ignored)}:
+def require_as_declared(job: Job) -> None:
+    reported = events.read(observing.log_of(job))
+    for (package,) in (fields for kind, fields in reported if kind is Kind.TINYGRAD):
+        if job.package and package != os.path.realpath(job.package):
+            raise PrebuiltError(
+                f"the compile used the tinygrad in {package}, not {job.package}", "name it in tinygrad="
+            )
+        if not job.package and not events.name_under(job.declaration.root, package):  # else its files are observed
+            raise PrebuiltError(f"the compile used the tinygrad in {package}", "take tinygrad=False out")
+    opened = {fields[0]: fields[1] for kind, fields in reported if kind is Kind.DEVICE}
+    if job.environment.target and opened and (used := _other_device(job, opened)):
+        declared = flags.device_and_renderer(job.declaration.flags)
         raise PrebuiltError(
-            f"the compile imported {', '.join(sorted(unseen))}, which the scan did not find",
-            "list it as a source, put its folder in ENV['PYTHONPATH'], or name it in ignore_imports",
+            f"the compile used the device {used}, and the rule declares {declared}",
+            "say the same in profile= or flags= as in the command and its scripts",
         )
+
+
+def _other_device(job: Job, opened: dict[str, str]) -> str:
+    """`opened` has each device with its renderer, and the target that DEV named in that process.
+
+    Opening one proves little: tinygrad opens the CPU on the way to others, and a script may only be probing.
+    """
+
+    def device(spelled: str) -> str:
+        return flags.target({"DEV": spelled}).partition(":")[0]
+
+    declared = flags.device_and_renderer(job.declaration.flags)
+    as_declared = [each for each in opened if device(each) == device(declared)]
+    for name in filter(lambda name: name.endswith(".pkl"), job.declaration.outputs):
+        with (job.stage.out / name).open("rb") as file:
+            named = list(map(device, pickles.targets(file)))
+        if device(declared) not in named and (others := [each for each in opened if device(each) in named]):
+            return others[0]
+    if not as_declared:
+        return next((each for each, chosen in opened.items() if device(each) == device(chosen)), "")
+    # Only on these two does a default always mean the same renderer.
+    is_exact = ":" in declared or declared in ("CPU", "QCOM")
+    spelled = {flags.device_and_renderer({"DEV": each}) for each in as_declared}
+    return as_declared[0] if is_exact and declared not in spelled else ""
 
 
 def notice_unread_flags(job: Job) -> None:

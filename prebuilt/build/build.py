@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prebuilt import machine
-from prebuilt.build import obstacles, qualifying
+from prebuilt.build import candidates, obstacles, pinning, provenance, qualifying
 from prebuilt.build.executor import Executor
 from prebuilt.build.obstacles import UNTOUCHED
 from prebuilt.build.watch import Watch
@@ -26,6 +26,7 @@ from prebuilt.records.record import AnyRecord, ReceiptKind, Record
 from prebuilt.records.stage import Stage
 from prebuilt.records.verdict import State
 from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.observed import as_ignored
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import cache, digests, files, gitignore
 from prebuilt.storage.digests import Digests
@@ -49,6 +50,7 @@ class Options(NamedTuple):
     host: Host = Host()
     shared: Store | None = None
     push: bool = False
+    has_twin: bool = False  # whether another rule of this run has the same recipe
     when: Callable[[], object] | None = None  # whether the hardware is ready
     runs_here: bool = True  # False for a build that PrebuiltSelect passed over
 
@@ -73,10 +75,12 @@ class Build:
         self.declaration, self.spec, self.options = declaration, spec, options
         self.known, self.console = known, console
         self.name, self.forced = declaration.label, options.mode is Mode.FORCE
+        self.may_have_written = False
 
-    def run(self) -> None:
+    def run(self, found: Assessment | None = None) -> None:
+        """`found` saves a look at the tree, where the caller has just taken one."""
         try:
-            is_new = self._update()
+            is_new = self._update(found)
             if self.options.push and self.options.shared and not self.declaration.is_local:
                 self._push(self.options.shared, is_new)
         except _Excused as excuse:
@@ -87,13 +91,14 @@ class Build:
         finally:
             self.console.finished(self.name)
 
-    def _update(self) -> bool:
+    def _update(self, found: Assessment | None) -> bool:
         """Whether anything was installed."""
         folder = self.declaration.folder
         if Snapshot(self.known).has_stage(folder):
+            self.may_have_written, found = True, None
             stage.sweep(folder)
         is_being_built = Stage(folder, self.declaration.name).path.exists() and os.access(folder, os.W_OK)
-        if not is_being_built and self._reuses(self._assess()):
+        if not is_being_built and self._reuses(found or self._assess()):
             return False
         limit = cache.limit()  # a bad setting stops the build before it starts
         with self._stage() as staged:
@@ -109,6 +114,7 @@ class Build:
             self.console.phase(self.name, "waiting for another build of it")
             self.console.pause()
 
+        self.may_have_written = True
         return stage.held(self.declaration.folder, self.declaration.name, wait)
 
     def _assess(self) -> Assessment:
@@ -145,6 +151,9 @@ class Build:
     def _make(self, found: Assessment, staged: Stage) -> None:
         started, watch = time.monotonic(), Watch(found, self.known)
         origin, made = self._obtain(found, staged, watch)
+        if isinstance(made, Record) and made.observed and made.observed.ignore != self.declaration.ignore:
+            layout = made.layout._replace(ignore=self.declaration.ignore)
+            made = made._replace(observed=as_ignored(made.observed, self.declaration.ignore), layout=layout)
         record = self._qualified(found, made, staged)
         if isinstance(record, Record) and record.receipts and origin is _Origin.COMPILED:
             self._keep(record, staged)
@@ -171,15 +180,17 @@ class Build:
         assert found.record
         for name, output in found.facts.outputs.items():
             files.join(list(output.parts), staged.out / name)
+            shutil.copymode(output.parts[0], staged.out / name)
         for name in found.record.pinned_files.keys() - found.record.outputs.keys():
             with contextlib.suppress(FileNotFoundError):
                 shutil.copyfile(os.path.join(self.declaration.folder, name), staged.out / name)
         return found.record
 
     def _fetch(self, found: Assessment, staged: Stage) -> Record | None:
+        fits = candidates.Chooser(found, self.options.has_twin, self.known).fits
         for store in filter(None, (entries.local(), self.options.shared)):
             try:
-                if record := store.fetch(self.declaration.name, found.facts.recipe, staged.out, staged.path):
+                if record := store.fetch(self.declaration.name, found.facts.recipe, fits, staged.out, staged.path):
                     self.console.say(f"{self._why(found)}\n{self.name} is in {store.name}")
                     return record._replace(signature=None, layout=self.declaration.layout())
             except Miss as miss:
@@ -195,8 +206,11 @@ class Build:
                 raise PrebuiltError(obstacle)
             self.console.say(self._why(found))
             built = self.options.executor.compile(job, self.spec)
+            observed = pinning.pin(job, self.known)
+            built = provenance.with_origins(built, job, observed)
         outputs = {name: digests.of_bytes([staged.out / name]) for name in self.declaration.outputs}
-        return records.new(self.declaration.name, found.facts.recipe, outputs, built, self.declaration.layout())
+        record = records.new(self.declaration.name, found.facts.recipe, outputs, built, self.declaration.layout())
+        return record._replace(observed=observed)
 
     def _qualified(self, found: Assessment, record: AnyRecord, staged: Stage) -> AnyRecord:
         """The record with only receipts that hold, and with the one that is asked for."""
@@ -235,8 +249,10 @@ class Build:
         return obstacles.not_ready(self.name, self.options.when) if self.options.when else ""
 
     def _keep(self, record: Record, staged: Stage) -> None:
-        with contextlib.suppress(OSError):  # a full cache must not cost the build
-            entries.local().push(record, staged.out, staged.path)
+        if record.observed and record.observed.unpinned:
+            return  # so that deleting the outputs, after a change to such a file, does compile again
+        with contextlib.suppress(OSError, Miss):  # a full cache must not cost the build
+            entries.local().push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
 
     def _install(self, record: AnyRecord, staged: Stage) -> None:
         for path in list(staged.out.iterdir()):
@@ -264,11 +280,12 @@ class Build:
             if found.verdict.state is not State.FRESH or not isinstance(record, Record) or record.built.adopted:
                 return
             with contextlib.suppress(Miss):
-                if not is_new and store.fetch(record.name, record.recipe, staged.out, staged.path):
+                fits = candidates.Chooser(found, self.options.has_twin, self.known).fits
+                if not is_new and store.fetch(record.name, record.recipe, fits, staged.out, staged.path):
                     return
             self._require_staged(self._restage(found, staged), staged)
             try:
-                store.push(record, staged.out, staged.path)
+                store.push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
                 self.console.say(f"{self.name} pushed to {store.name}")
             except Miss as miss:
                 self.console.warn(f"warning: {self.name} was not pushed to {store.name}: {miss}")

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from prebuilt import machine
 from prebuilt.build import audit, stood_in
-from prebuilt.children import rerunning
+from prebuilt.children import observing, rerunning
 from prebuilt.children.child import ChildFailed
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
@@ -36,21 +36,23 @@ class Local:
         audit.notice_unread_flags(job)
         with job.gpu():
             try:
-                built = spec.run(job)
+                with observing.observed(job):
+                    built = spec.run(job)
             except ChildFailed as failure:
                 if rejected := job.child.rejected_flags():
                     raise PrebuiltError(
                         f"this tinygrad rejects the flag {rejected}; change it in the SConscript\n{failure}"
                     ) from None
                 raise
-        audit.check_imports(job)
+        audit.require_as_declared(job)
         return stood_in.checked(_with_toolchain(built, job), job)
 
     def measure(self, job: Job, request: Measurement) -> Measured:
         job.environment.require_clang()
         with job.gpu():
             if isinstance(request, Rerun):
-                return rerunning.measure(job, request)
+                with observing.observed(job):
+                    return rerunning.measure(job, request)
             if isinstance(request, Time):
                 return job.child.task("timing the saved JITs", TIME, request)
             what = "running the baseline" if request.is_baseline else "running the pickle"

@@ -22,17 +22,19 @@ class Plan(NamedTuple):
     records: list[AnyRecord]  # of all the builds
 
 
-def bring_home(declaration: Declaration, console: Console) -> None:
+def bring_home(declaration: Declaration, console: Console) -> bool:
     """A build that was committed where the daemons look, before it had a folder of its own, moves to that."""
     assert declaration.placement
     folder = declaration.path(declaration.placement.selected_in)
     record = check_file.in_folder(folder).get(declaration.name)
     if not isinstance(record, Record) or record.layout.placement.selected_in:
-        return
+        return False
     is_its = recipe.target(record.recipe) == recipe.target(declaration.settings)
-    if is_its and not any(files.exists(os.path.join(declaration.folder, name)) for name in declaration.outputs):
-        relocate.move(record, folder, declaration.folder, console)
-        console.say(f"{declaration.label} moved there from {os.path.relpath(folder)}; commit the move")
+    if not is_its or any(files.exists(os.path.join(declaration.folder, name)) for name in declaration.outputs):
+        return False
+    relocate.move(record, folder, declaration.folder, console)
+    console.say(f"{declaration.label} moved there from {os.path.relpath(folder)}; commit the move")
+    return True
 
 
 def apply(plan: Plan, console: Console, is_frozen: bool, may_replace: bool) -> None:

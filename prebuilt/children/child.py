@@ -41,7 +41,7 @@ class Child:
         self.scratch, self.console = scratch, console
         self.log = Path(environment.cache, "logs", f"{os.path.basename(name)}-{os.urandom(4).hex()}.log")
         self.log.parent.mkdir(exist_ok=True)
-        self._imported = scratch / "imported"
+
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._in_traceback = self._cancelled = False
 
@@ -68,7 +68,10 @@ class Child:
             raise PrebuiltError(f"{what} failed: {reply.cause}", reply.cure)
         return typed.parse(task.result, reply.value, reply_path)
 
-    def run(self, what: str, command: Sequence[str | Path], with_flags: flags.Flags | None = None) -> None:
+    def run(
+        self, what: str, command: Sequence[str | Path], with_flags: flags.Flags | None = None, ended: str = os.devnull
+    ) -> None:
+        """The file `ended` is made as the command ends, even if this process has been killed."""
         words = list(map(str, command))
         self._tail.clear()
         with self.log.open("ab", buffering=0) as log:
@@ -80,7 +83,7 @@ class Child:
                 self._show(line.decode(errors="replace"))
 
             variables = self.environment.for_child(self.scratch, with_flags)
-            status = process.run(words, self.cwd, variables, on_line, self._tick)
+            status = process.run(words, self.cwd, variables, on_line, self._tick, ended)
         if status:
             raise self.failure(what, self._cause(status))
 
@@ -138,11 +141,6 @@ class Child:
     def failure(self, what: str, cause: str) -> ChildFailed:
         tail = "".join(f"  | {line}\n" for line in self._tail)
         return ChildFailed(what, cause, f"{tail}The full log is {self.log}")
-
-    def imported_files(self) -> set[str]:
-        """Python sources that children have imported, other than tinygrad's and installed ones."""
-        listed = self._imported.read_bytes() if self._imported.exists() else b""
-        return {os.fsdecode(path) for path in listed.split(b"\0") if path}
 
     def rejected_flags(self) -> str:
         """After a crash: the flags without which tinygrad starts, if it does not start with them."""

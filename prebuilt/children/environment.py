@@ -38,7 +38,7 @@ class Environment:
         self.python = sys.executable
         self.target = flags.target(compile_flags) if package else ""
         self.stand_in = self.target.startswith("QCOM") and not machine.has_gpu("QCOM")
-        self.variables = {name: value for name in _PASSED_ON if (value := host.get(name, os.environ.get(name)))}
+        self.variables = {name: value for name in _PASSED_ON if (value := host.get(name) or os.environ.get(name))}
         # `python3` in a command is the Python that runs the build: it has numpy.
         search = [os.path.dirname(sys.executable), host.get("PATH"), os.environ.get("PATH", os.defpath)]
         python_path = [str(_HOOKS), *import_path, host.get("PYTHONPATH"), *_borrowed_packages()]

@@ -24,6 +24,7 @@ class Host(NamedTuple):
 
     variables: Mapping[str, str] = {}  # its ENV
     jobs: int | None = None  # its -j, if one was given
+    is_far: bool = False  # then the job works on a copy of the tree
 
 
 class Job:
@@ -48,7 +49,7 @@ class Job:
             declaration.flags, self.package, recipe.tinygrad_files(self.recipe), import_path, self.host.variables
         )
         environment.settings = environment.settings._replace(
-            work_groups=table and declaration.path(table), jobs=self.host.jobs, key=recipe.key(self.recipe)
+            work_groups=table and declaration.path(table), jobs=self.host.jobs
         )
         return environment
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
 # The shell keeps its stdin, a pipe from us, for a watcher. When we close it, or die in any way at all,
-# the watcher kills the whole process group.
-_WATCHED = 'exec 3<&0; (read -r _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&- </dev/null'
+# the watcher writes the file named in $0, and kills the whole process group.
+_WATCHED = 'exec 3<&0; (read -r _ <&3; true >"$0"; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&- </dev/null'
 
 
 def run(
@@ -17,10 +17,11 @@ def run(
     variables: Mapping[str, str],
     on_line: Callable[[bytes], None],
     tick: Callable[[], None],
+    ended: str = os.devnull,
 ) -> int:
     """The exit status, negative for a signal. `tick` is called while it runs, and may raise to end it."""
     with subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHED, "sh", *command],
+        ["/bin/sh", "-c", _WATCHED, ended, *command],
         cwd=cwd,
         env=variables,
         stdin=subprocess.PIPE,

@@ -7,14 +7,17 @@ import tempfile
 from collections.abc import Iterator
 
 from prebuilt import protocol
-from prebuilt.children import cores
+from prebuilt.children import cores, observing
 from prebuilt.children.job import Job
+from prebuilt.records import guard
 
 
 def run(job: Job, command: str, in_place: bool) -> None:
     """Afterwards the outputs are in the stage, and the committed files are as they were."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(job.stage.guarding(job.declaration.outputs, in_place))
+        stack.enter_context(
+            job.stage.guarding(job.declaration.outputs, in_place, job.declaration.root, job.console.warn)
+        )
         places = {
             protocol.STAGE: job.stage.folder if in_place else job.stage.out,
             protocol.ROOT: job.declaration.root,
@@ -25,7 +28,8 @@ def run(job: Job, command: str, in_place: bool) -> None:
                 command = command.replace(marker, stack.enter_context(_plain_path(str(folder))))
         search = job.environment.variables["PATH"]
         command = cores.pinned(command, job.declaration.cores, job.stage.path / "bin", search)
-        job.child.run("its command", ["/bin/sh", "-c", command])
+        observing.read_command(job, command)
+        job.child.run("its command", ["/bin/sh", "-c", command], ended=str(job.stage.path / guard.ENDED))
 
 
 @contextlib.contextmanager

@@ -35,13 +35,18 @@ def wheel_clang(cache: str) -> str | None:
 
 def _zig_wrapper(zig: str, cache: str) -> str:
     """tinygrad takes CC as one word, and zig wants two."""
-    script = f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n'.encode()
-    path = os.path.join(cache, "toolchain", f"clang-{digests.sha256(script)[:12]}")
-    if not os.access(path, os.X_OK) or digests.of_bytes([path]) != digests.sha256(script):
+    return script("clang", f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n', cache)
+
+
+def script(name: str, text: str, cache: str) -> str:
+    """The path of an executable file with this text."""
+    data = os.fsencode(text)
+    path = os.path.join(cache, "toolchain", f"{name}-{digests.sha256(data)[:12]}")
+    if not os.access(path, os.X_OK) or digests.of_bytes([path]) != digests.sha256(data):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with files.replacing(path, racing=True) as partial:
             # Written by a child: had we the file open while another thread forked, it would be "text file busy".
-            subprocess.run(["/bin/sh", "-c", 'command -p cat > "$0"', partial], input=script, check=True)
+            subprocess.run(["/bin/sh", "-c", 'command -p cat > "$0"', partial], input=data, check=True)
             os.chmod(partial, 0o755)
     return path
 

@@ -7,6 +7,7 @@ echo 'prebuilt_check.json merge=prebuilt' >> .gitattributes
 import argparse
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.records import listings
 from prebuilt.storage import documents, durable
 from prebuilt.storage.documents import Json
 
@@ -20,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    base, ours, theirs = map(_read, (arguments.base, arguments.ours, arguments.theirs))
+    sides = [_read(path) for path in (arguments.base, arguments.ours, arguments.theirs)]
+    shares_listings = any(listings.TABLE in side for side in sides)  # format 1 stays so until a build writes
+    base, ours, theirs = map(listings.expanded, sides) if shares_listings else sides
     merged, conflicts = {}, []
     for name in sorted(base.keys() | ours.keys() | theirs.keys()):
         was, mine, other = (side.get(name, _ABSENT) for side in (base, ours, theirs))
@@ -28,7 +31,10 @@ def run(arguments: argparse.Namespace) -> int:
             conflicts.append(name)
         if (chosen := other if mine == was else mine) is not _ABSENT:
             merged[name] = chosen
-    durable.replace(arguments.ours, documents.render(merged))
+    durable.replace(
+        arguments.ours,
+        documents.readable(documents.render(listings.compacted(merged) if shares_listings else merged), arguments.ours),
+    )
     if conflicts:
         raise PrebuiltError(
             f"both branches changed {', '.join(conflicts)}, and this branch's record is kept",
@@ -45,4 +51,8 @@ def _read(path: str) -> Json:
 def _build(entry: object) -> object:
     """Records with one seal are of the same build, whatever machine wrote them."""
     ours = entry.get("prebuilt") if isinstance(entry, dict) else None
-    return (ours.get("seal"), ours.get("receipts")) if isinstance(ours, dict) and "seal" in ours else entry
+    return (
+        [ours.get(part) for part in ("seal", "receipts", "observed")]
+        if isinstance(ours, dict) and "seal" in ours
+        else entry
+    )

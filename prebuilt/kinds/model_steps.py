@@ -1,7 +1,6 @@
 """The steps of a PrebuiltModel: metadata and compile, and beside them the references and the replay check."""
 
 import os
-import sys
 from pathlib import Path
 
 from prebuilt.children.child import Child, ChildFailed
@@ -138,7 +137,7 @@ def _compile(job: Job, replay: Replay) -> None:
 def _run_script(job: Job, model: Model, script: str, *arguments: Path) -> None:
     job.console.phase(job.name, f"running {os.path.basename(script)}")
     try:
-        job.child.run(script, [sys.executable, job.declaration.path(script), *arguments])
+        job.child.run(script, [job.environment.python, job.declaration.path(script), *arguments])
     except ChildFailed as failure:
         if fault := _fault_of(job, model):
             raise PrebuiltError(f"{fault}\n{failure}") from None

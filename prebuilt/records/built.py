@@ -71,6 +71,8 @@ class Built(NamedTuple):
     adopted: Adopted | None = None
     not_run: Label = ""  # why an adopted model was not run against its ONNX file
     agreement: Agreed | None = None
+    checkpoint: Label = ""  # the model's model_checkpoint
+    tinygrad_commit: str = ""
     python: str = ""
     numpy: str = ""
     clang: str = ""

@@ -1,13 +1,16 @@
 """prebuilt_check.json: one record for each build, beside its outputs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from prebuilt.errors import UsageError
+from prebuilt.errors import UsageError, explain
 from prebuilt.protocol import PROVENANCE
+from prebuilt.records import listings
 from prebuilt.records import record as records
 from prebuilt.records.record import OURS, AnyRecord, LegacyRecord, Record
-from prebuilt.storage import documents, files
+from prebuilt.storage import documents, files, typed
+from prebuilt.storage.documents import Json
+from prebuilt.storage.typed import Digest
 
 NAME = "prebuilt_check.json"
 
@@ -15,8 +18,10 @@ NAME = "prebuilt_check.json"
 class CheckFile:
     def __init__(self, path: files.StrPath) -> None:
         self.path = os.fspath(path)
-        self.document = documents.read(path) if os.path.lexists(path) else {}
+        self.document = documents.read(path) if _is_there(self.path) else {}
         self._records: dict[str, AnyRecord] = {}
+        self._table = listings.table_of(self.document)
+        self._listings: dict[str, dict[str, str]] = {}
 
     def names(self) -> list[str]:
         """Plain values beside the records, such as a comment, are someone else's."""
@@ -30,8 +35,25 @@ class CheckFile:
 
     def get(self, name: str) -> AnyRecord | None:
         if name in self.document and name not in self._records:
-            self._records[name] = records.parse(name, self.document[name], self.path)
+            self._records[name] = self._parse(name, self.document[name])
         return self._records.get(name)
+
+    def _parse(self, name: str, entry: Json) -> AnyRecord:
+        """A listing is parsed once, and shared by the records that name it."""
+        listing = listings.files_of(entry)
+        if not isinstance(listing, str):
+            return records.parse(name, entry, self.path)
+        if listing not in self._listings:
+            raw = self._table.get(listing.lower(), {})
+            self._listings[listing] = typed.parse(dict[str, Digest], raw, self.path, listings.TABLE)
+        record = records.parse(name, listings.with_files(entry, {}), self.path)
+        assert isinstance(record, Record)
+        record.recipe["tinygrad"]["files"] = self._listings[listing]
+        return record
+
+    def entry(self, name: str) -> Json | None:
+        """As it is written, but whole, and the same in either format."""
+        return listings.expanded(self.document).get(name)
 
     def records(self) -> list[AnyRecord]:
         return [record for name in self.names() if (record := self.get(name))]
@@ -42,7 +64,21 @@ class CheckFile:
         entry = {k: v for k, v in previous.items() if k not in (*LegacyRecord._fields[1:], OURS)} | record.entry()
         if OURS in entry:
             entry[OURS] = {k: v for k, v in previous.get(OURS, {}).items() if k not in Record._fields} | entry[OURS]
-        return documents.render(self.document | {record.name: entry})
+        records.parse(record.name, entry, f"the new record for {self.path}")  # what is written must open again
+        return render(self.document | {record.name: entry}, self.path)
+
+
+def render(document: Json, place: object) -> bytes:
+    return documents.readable(documents.render(listings.compacted(document)), place)
+
+
+def _is_there(path: str) -> bool:
+    """Also where it cannot be told, so that reading it gives the reason."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
+    return True
 
 
 def in_folder(folder: files.StrPath) -> CheckFile:
@@ -60,17 +96,28 @@ def find(path: str) -> list[str]:
     return sorted(os.path.normpath(os.path.join(folder, NAME)) for folder, names in walk(path) if NAME in names)
 
 
-def walk(folder: str, is_top: bool = True) -> Iterator[tuple[str, list[str]]]:
-    with os.scandir(folder) as scanned:
-        entries = list(scanned)
+def _raise(error: OSError) -> None:
+    raise UsageError(explain(error))
+
+
+def walk(
+    folder: str, unreadable: Callable[[OSError], None] = _raise, is_top: bool = True
+) -> Iterator[tuple[str, list[str]]]:
+    try:
+        with os.scandir(folder) as scanned:
+            entries = list(scanned)
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError):  # as when another program has just removed it
+            unreadable(error)
+        return
     names = [entry.name for entry in entries]
     if is_top or PROVENANCE not in names:
         yield folder, names
         for entry in entries:
             if entry.is_dir(follow_symlinks=False) and _may_hold_models(entry):
-                yield from walk(entry.path, False)
+                yield from walk(entry.path, unreadable, False)
 
 
 def _may_hold_models(folder: os.DirEntry[str]) -> bool:
-    foreign = ("__pycache__", "node_modules", "site-packages", "tinygrad_repo")
-    return not folder.name.startswith(".") and folder.name not in foreign and os.access(folder, os.R_OK)
+    foreign = ("__pycache__", "node_modules", "site-packages", "tinygrad_repo", "lost+found")
+    return not folder.name.startswith(".") and folder.name not in foreign

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from prebuilt.records import recipe as recipes
 from prebuilt.records.built import Built
+from prebuilt.records.observed import Observed
 from prebuilt.records.recipe import Recipe
 from prebuilt.storage import documents, typed
 from prebuilt.storage.digests import sha256
 from prebuilt.storage.documents import Json
 from prebuilt.storage.typed import Digest, FileName, Label
 
-FORMAT = 1
+FORMAT = 2
 OURS = "prebuilt"  # the part of an entry that the forks' script does not know
 Thresholds = Mapping[Label, Mapping[str, float]]  # by slice or pattern, then "error" or "cosine"
 
@@ -50,6 +51,7 @@ class Layout(NamedTuple):
     tinygrad: str = ""  # a checkout outside the tree
     spelling: str = ""  # of the flags, for the forks' signature
     placement: Placement = Placement()
+    ignore: tuple[str, ...] = ()
 
 
 class Qualification(NamedTuple):
@@ -89,6 +91,7 @@ class Record(NamedTuple):
     layout: Layout
     qualification: Qualification | None = None
     receipts: Mapping[ReceiptKind, Pin] = {}
+    observed: Observed | None = None  # None where nobody watched the compile
 
     @property
     def target(self) -> str:

@@ -8,14 +8,16 @@ one and the next command finishes the renames. Nothing is overwritten while ther
 import contextlib
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.protocol import STAGE_PREFIX
-from prebuilt.records import check_file
+from prebuilt.records import check_file, listings
 from prebuilt.records import record as records
+from prebuilt.records.guard import Guard
 from prebuilt.records.record import AnyRecord, Record
 from prebuilt.storage import digests, documents, durable, files, typed
 from prebuilt.storage.documents import Json
@@ -30,6 +32,8 @@ class _Journal(NamedTuple):
     previous: Json | None  # the check file's entry when this began
     after: Contents | None = None  # None while a command runs, before there is anything to install
     entry: Json | None = None  # None, with `after`, takes the record out
+    in_place: bool = True
+    root: str = os.curdir  # of the tree, from the outputs' folder
 
 
 class Stage:
@@ -37,7 +41,7 @@ class Stage:
         self.folder, self.name = Path(folder), name
         self.path = self.folder / f"{STAGE_PREFIX}{name}"
         self.out = self.path / "out"
-        self._backup, self._journal = self.path / "backup", self.path / "journal.json"
+        self._journal = self.path / "journal.json"
         self._next_check_file = self.path / "next.json"
 
     def install(self, record: AnyRecord, say: Callable[[str], None]) -> None:
@@ -56,7 +60,7 @@ class Stage:
             before = {name: digest_of(self.folder / name) for name in after}
             self._save_displaced(before, after, previous, say)
             self._write_next(checks, record)
-            self._begin(_Journal(before, checks.document.get(self.name), after, record.entry()))
+            self._begin(_Journal(before, checks.entry(self.name), after, record.entry()))
             self._rename(after)
 
     def remove(self) -> None:
@@ -69,7 +73,7 @@ class Stage:
             before: Contents = {form.name: digest_of(form) for form in forms}
             self._save_displaced(before, {}, record, say=lambda _: None)
             self._write_next(checks, None)
-            self._begin(_Journal(before, checks.document.get(self.name), dict.fromkeys(before)))
+            self._begin(_Journal(before, checks.entry(self.name), dict.fromkeys(before)))
             self._rename(dict.fromkeys(before))
 
     def _write_next(self, checks: check_file.CheckFile, record: AnyRecord | None) -> None:
@@ -77,8 +81,8 @@ class Stage:
         if record:
             durable.write(self._next_check_file, checks.with_record(record))
         else:
-            others = {name: entry for name, entry in checks.document.items() if name != self.name}
-            durable.write(self._next_check_file, documents.render(others) if others else b"")
+            others = {name: entry for name, entry in listings.expanded(checks.document).items() if name != self.name}
+            durable.write(self._next_check_file, check_file.render(others, checks.path) if others else b"")
 
     def _save_displaced(
         self,
@@ -117,61 +121,47 @@ class Stage:
         os.unlink(self._journal)
 
     @contextlib.contextmanager
-    def guarding(self, outputs: list[str], in_place: bool) -> Iterator[None]:
-        """Back the old files up while a command runs, and put them back after it, whatever it does.
-
-        With `in_place` they are moved, not copied, and what it writes at their paths is staged.
-        """
-        old = [Path(path) for name in outputs for path in files.forms(self.folder / name)]
-        self._backup.mkdir()
-        for path in old:
-            if not in_place:
-                shutil.copy2(path, self._backup)
-            durable.flush(path if in_place else self._backup / path.name)
-        durable.flush(self._backup)
-        before = dict.fromkeys(outputs) | {path.name: digest_of(path) for path in old}
-        self._begin(_Journal(before, check_file.in_folder(self.folder).document.get(self.name)))
+    def guarding(self, outputs: list[str], in_place: bool, root: str, say: Callable[[str], None]) -> Iterator[None]:
+        """While a command runs. With `in_place` the old files make way, and what it writes at their paths is staged."""
+        guard = Guard(self.path, self.name, outputs, in_place, root)
+        guard.back_up()
+        before: Contents = dict.fromkeys(outputs) | {path.name: digest_of(path) for path in guard.old_files()}
+        previous = check_file.in_folder(self.folder).entry(self.name)
+        journal = _Journal(before, previous, in_place=in_place, root=os.path.relpath(root, self.folder))
+        self._begin(journal)
+        strays, tell = [], say
         try:
-            for path in old if in_place else ():
-                os.replace(path, self._backup / path.name)
-            durable.flush(self._backup)
-            durable.flush(self.folder)
+            guard.set_aside()
             yield
-            for name in outputs if in_place else ():
-                for written in files.forms(self.folder / name):
-                    os.replace(written, self.out / os.path.basename(written))
+            if in_place and not self._has_same_record(journal):
+                raise PrebuiltError("its record changed during the compile, as in a checkout", "run scons again")
+            for written in guard.old_files() if in_place else ():
+                os.replace(written, self.out / written.name)
+            strays = [name for name in outputs if not files.forms(self.out / name)]
+            if in_place and not strays:
+                tell = _say_nothing  # the old files come back only until the new ones have been checked
         finally:
-            self._restore(before)
-            shutil.rmtree(self._backup)  # agreement may run the command again
+            guard.settle(before, self._has_same_record(journal), strays, tell)
+            os.unlink(self._journal)
 
-    def _restore(self, before: Contents) -> None:
-        for whole in {files.whole_name(name) for name in before}:
-            for path in map(Path, files.forms(self.folder / whole)):
-                if (digest := digest_of(path)) and digest != before.get(path.name):
-                    with contextlib.suppress(OSError, PrebuiltError):
-                        save_copy(path, digest)  # half an output, most likely, but perhaps someone's work
-                    path.unlink()
-        for name in os.listdir(self._backup):
-            if not os.path.exists(self.folder / name):
-                os.replace(self._backup / name, self.folder / name)
-        durable.flush(self.folder)
-        os.unlink(self._journal)
+    def _has_same_record(self, journal: _Journal) -> bool:
+        previous = listings.expanded({self.name: journal.previous})[self.name]
+        return bool(check_file.in_folder(self.folder).entry(self.name) == previous)
 
     def _recover(self) -> None:
         """Finish or undo what the journal began, unless the tree has since moved on (a checkout, say)."""
         if not self._journal.exists():
             return
-        before, previous, after, entry = typed.parse(_Journal, documents.read(self._journal), self._journal)
+        journal = typed.parse(_Journal, documents.read(self._journal), self._journal)
+        before, after = journal.before, journal.after
         with durable.locked(self.folder):
-            checks = check_file.in_folder(self.folder)
-            same_record = checks.document.get(self.name) == previous
-            if after is None and same_record:
-                self._restore(before)
-            elif after is None:
-                for path in self._backup.iterdir():
-                    save_copy(path, digests.of_bytes([path]))
+            same_record = self._has_same_record(journal)
+            if after is None:
+                outputs, root = sorted(set(map(files.whole_name, before))), os.path.join(self.folder, journal.root)
+                Guard(self.path, self.name, outputs, journal.in_place, root).settle(before, same_record, [], _warn)
             elif same_record and all(self._can_finish(name, before.get(name), after[name]) for name in after):
-                self._write_next(checks, records.parse(self.name, entry, self._journal) if entry else None)
+                record = records.parse(self.name, journal.entry, self._journal) if journal.entry else None
+                self._write_next(check_file.in_folder(self.folder), record)
                 self._rename(after)
             self._journal.unlink(missing_ok=True)
 
@@ -202,6 +192,14 @@ class Stage:
             self.path.rmdir()
         finally:
             os.close(descriptor)
+
+
+def _warn(text: str) -> None:
+    print(f"prebuilt: after an interrupted build of {text}", file=sys.stderr)
+
+
+def _say_nothing(text: str) -> None:
+    pass
 
 
 @contextlib.contextmanager

@@ -3,8 +3,10 @@
 import enum
 from typing import NamedTuple
 
-from prebuilt.records import recipe
-from prebuilt.records.recipe import Recipe, Role
+from prebuilt.records import observed, recipe
+from prebuilt.records.built import Adopted
+from prebuilt.records.observed import Observed
+from prebuilt.records.recipe import Recipe, Role, Tinygrad
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
 from prebuilt.storage import digests
 
@@ -41,6 +43,7 @@ class Facts(NamedTuple):
 
     recipe: Recipe
     outputs: dict[str, Output]
+    observed: Observed | None = None  # as the tree is now, for a record that has observations
     input_faults: tuple[str, ...] = ()  # each makes it stale, and stops a compile
     pointers: tuple[str, ...] = ()  # inputs that are still in Git LFS
     vouched: tuple[str, ...] = ()  # absent generated inputs whose own record holds
@@ -80,7 +83,7 @@ def judge(record: AnyRecord | None, facts: Facts) -> Verdict:
     if isinstance(record, Record) and not record.is_sealed():
         return Verdict(State.DAMAGED, ("its record was edited or badly merged: the key, recipe and outputs disagree",))
 
-    excused = _excused_inputs(facts)
+    excused = _excused_inputs(record, facts)
     damage = _damage(record, facts)
     if changes := _changes(record, facts, excused):
         return Verdict(State.STALE, (*changes, *damage))
@@ -95,6 +98,13 @@ def judge(record: AnyRecord | None, facts: Facts) -> Verdict:
     unchecked = (*(name for name in excused if name not in facts.vouched), *facts.dropped)
     if clutter := tuple(reason for output in facts.outputs.values() for reason in output.clutter):
         return Verdict(State.UNTIDY, clutter, notes, unchecked)
+    if (
+        isinstance(record, Record)
+        and record.observed
+        and facts.observed
+        and record.observed.ignore != facts.observed.ignore
+    ):
+        return Verdict(State.UNTIDY, ("its record lacks a new pattern of ignore=",), notes, unchecked)
     if facts.qualification_faults:
         return Verdict(State.UNQUALIFIED, facts.qualification_faults, notes, unchecked)
     if unchecked:
@@ -102,14 +112,19 @@ def judge(record: AnyRecord | None, facts: Facts) -> Verdict:
     return Verdict(State.FRESH, (), notes)
 
 
-def _excused_inputs(facts: Facts) -> list[str]:
+def _excused_inputs(record: AnyRecord, facts: Facts) -> list[str]:
     """The inputs whose absence does not make the build stale."""
     absent = [name for name, digest in recipe.inputs(facts.recipe).items() if not digest]
+    essential = list(recipe.inputs(facts.recipe, Role.ONNX, Role.SCRIPT))
+    if isinstance(record, Record) and record.observed and facts.observed:
+        absent += [name for name in observed.gone(record.observed, facts.observed) if name not in absent]
+        if not recipe.inputs(facts.recipe, Role.ONNX):
+            essential += [name for name in record.observed.files if name.endswith(".onnx")]
     if facts.in_archive:
         return absent
     # scons would make a generated input again, perhaps with other bytes, unless a record vouches for them.
     absent = [name for name in absent if name in facts.vouched or name not in facts.recipe.get("generated", ())]
-    if any(name in absent for name in recipe.inputs(facts.recipe, Role.ONNX, Role.SCRIPT)):
+    if any(name in absent for name in essential):
         return absent  # a tree without an ONNX file or a compile script is a release, and may lack the rest too
     samples = recipe.inputs(facts.recipe, Role.SAMPLES)  # too large to commit, as a rule
     return [name for name in absent if name in facts.vouched or name in samples]
@@ -120,10 +135,15 @@ def _changes(record: AnyRecord, facts: Facts, excused: list[str]) -> list[str]:
         return _legacy_changes(record, facts, excused)
     if facts.input_faults:
         return list(facts.input_faults)
+    if record.built.adopted is Adopted.NO_SOURCE and _has_nothing_to_sign(facts, excused):
+        pinned = Recipe(outputs=facts.recipe["outputs"], tinygrad=facts.recipe.get("tinygrad", Tinygrad()))
+        return recipe.differences(record.recipe, record.recipe | pinned)
     if changes := recipe.differences(record.recipe, _as_recorded(facts.recipe, record.recipe, excused)):
         return changes
     if set(record.outputs) != set(record.recipe["outputs"]):
         return ["its record does not pin the outputs of its recipe"]
+    if record.observed and facts.observed:
+        return list(observed.differences(observed.without(record.observed, set(excused)), facts.observed))
     return []
 
 
@@ -183,6 +203,8 @@ def _output_fault(name: str, output: Output, recorded: str | None) -> str:
 def _notes(record: AnyRecord, facts: Facts, excused: list[str]) -> tuple[str, ...]:
     if isinstance(record, Record):
         notes = record.built.notes()
+        if record.observed and record.observed.unpinned:
+            notes.append(f"not pinned, since git ignores it: {', '.join(record.observed.unpinned)}")
     elif _has_nothing_to_sign(facts, excused):
         notes = ["outputs only: an old record says nothing more that can be checked here"]
     else:

@@ -20,14 +20,20 @@ def is_archive(path: files.StrPath) -> bool:
 
 
 def write(folder: Path, destination: Path) -> None:
+    paths = sorted(filter(Path.is_file, folder.rglob("*")))
+    if len(paths) > MAX_MEMBERS or sum(path.stat().st_size for path in paths) > MAX_BYTES:
+        raise PrebuiltError(
+            f"{destination.name} would be past the limit of {MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB",
+            "package fewer builds, or use larger chunks",
+        )
     with (
         open(destination, "wb") as raw,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) as compressed,  # weights barely compress
         tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as archive,
     ):
-        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        for path in paths:
             member = tarfile.TarInfo(path.relative_to(folder).as_posix())
-            member.size = path.stat().st_size
+            member.size, member.mode = path.stat().st_size, 0o755 if path.stat().st_mode & 0o100 else 0o644
             with path.open("rb") as file:
                 archive.addfile(member, file)
 
@@ -60,6 +66,8 @@ def extract(source: files.StrPath, folder: Path) -> list[str]:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with open(folder / name, "xb") as file:
                         shutil.copyfileobj(content, file, files.BLOCK)
+                    if member.mode & 0o100:
+                        (folder / name).chmod(0o755)
                     names.append(name)
             while stream.read(files.BLOCK):  # to the end, where gzip checks its sum
                 pass

@@ -75,9 +75,10 @@ def _fill(folder: Path, assessments: list[Assessment], base: str, chunk_over: in
                 files.split(copy, min(chunk_over, files.CHUNK_BYTES))
             else:
                 for form in files.forms(source):
-                    shutil.copyfile(form, folder / place / os.path.basename(form))
+                    shutil.copy(form, folder / place / os.path.basename(form))
         records[os.path.normpath(os.path.join(place, record.name))] = record
         by_folder.setdefault(place, []).append(record)
     for place, listed in by_folder.items():
-        (folder / place / check_file.NAME).write_bytes(documents.render({each.name: each.entry() for each in listed}))
+        path = folder / place / check_file.NAME
+        path.write_bytes(check_file.render({each.name: each.entry() for each in listed}, path))
     return records

@@ -132,6 +132,8 @@ def _lay_out(job: Message, received: str, work: str, link: Link) -> None:
             raise OSError(f"{name} changed while it was sent")
     for name in job["executable"]:
         os.chmod(os.path.join(work, name), 0o755)
+    for name in job["folders"]:
+        os.makedirs(os.path.join(work, name), exist_ok=True)
     for name, target in job["links"].items():
         os.makedirs(os.path.dirname(os.path.join(work, name)), exist_ok=True)
         os.symlink(target, os.path.join(work, name))

@@ -1,14 +1,15 @@
 """The files of a remote job, by the names that they get in its folder on the far side."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from prebuilt.records import recipe
 from prebuilt.scan import scan, tinygrad_tree
 from prebuilt.scan.declaration import Declaration, is_inside
+from prebuilt.scan.observed import follow, is_litter, own_files
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import files
+from prebuilt.storage import digests, files
 from prebuilt.storage.digests import Digests, of_bytes
 from prebuilt.storage.documents import Json
 from prebuilt.tasks.jits import Measurement, Rerun, Time
@@ -22,6 +23,8 @@ class Bundle:
         ours = (path for path in _PLUGIN.rglob("*") if path.suffix in (".py", ".c", ".h"))
         self.paths = {f"plugin/prebuilt/{path.relative_to(_PLUGIN)}": str(path) for path in ours}
         self.links: dict[str, str] = {}
+        self.folders: set[str] = set()
+        self._stamps: dict[str, digests.Stamp] = {}
 
     def add(self, folder: str, path: str) -> None:
         """A file in whatever form it has."""
@@ -73,12 +76,43 @@ class Bundle:
         self.paths |= {os.path.join(checkout, name): path for name, path in listed.items()}
         return declaration._replace(root=root, folder=far(folder), tinygrad=checkout, in_archive=False)
 
+    def add_names(self, near: Declaration, far: Declaration, names: Iterable[str]) -> list[str]:
+        """More of the tree, with the links that lead there. Returns the names that the far side did not have."""
+        added, own, package = [], own_files(near), os.path.join(str(far.tinygrad), "tinygrad", "")
+        made = {str(parent) for name in (*self.paths, f"{far.folder}/_") for parent in Path(name).parents}
+        for spelled in (name for name in names if not os.path.isabs(name)):
+            name, links = follow(near.root, spelled)
+            whole, place, before = files.whole_name(name), far.path(name), self._count()
+            if not is_inside(name) or is_litter(name) or whole in own:
+                continue
+            for link, target in links.items():
+                if not far.path(link).startswith(package):
+                    self.links[far.path(link)] = os.path.relpath(far.path(target), os.path.dirname(far.path(link)))
+            if os.path.isdir(path := near.path(whole)):
+                self.folders |= {place} - made
+            elif os.path.isfile(path):
+                self.paths[far.path(whole)] = path
+            elif files.exists(path):
+                self.add(os.path.dirname(place), path)
+            if self._count() > before:
+                added.append(spelled)
+        return added
+
+    def _count(self) -> int:
+        return len(self.paths) + len(self.folders) + len(self.links)
+
+    def has_changed(self, place: str) -> bool:
+        """Since it was sent."""
+        path = self.paths.get(place)
+        return path is not None and (not os.path.exists(path) or digests.stamp(path)[:-1] != self._stamps[place][:-1])
+
     def manifest(self) -> Json:
         known = Digests(_PLUGIN)
-        digests = {name: known.remember("bytes", [path], of_bytes) for name, path in self.paths.items()}
+        self._stamps = {name: digests.stamp(path) for name, path in self.paths.items()}
+        listed = {name: known.remember("bytes", [path], of_bytes) for name, path in self.paths.items()}
         known.save()
         executable = [name for name, path in self.paths.items() if os.stat(path).st_mode & 0o100]
-        return {"files": digests, "executable": executable, "links": self.links}
+        return {"files": listed, "executable": executable, "links": self.links, "folders": sorted(self.folders)}
 
 
 def relocated(request: Measurement, folder: str) -> Measurement:

@@ -54,6 +54,7 @@ class Conversation:
                     actual = agent.copy(self._read, message["size"], str(outputs[message["file"]]))
                     if actual != message["sha256"]:
                         raise PrebuiltError(f"{message['file']} arrived damaged", "run scons again")
+                    outputs[message["file"]].chmod(message["mode"] & 0o775 | 0o400)
                 self.on_message(message)
             return dict(message["result"])
         except (KeyError, TypeError, ValueError) as error:

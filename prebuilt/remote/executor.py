@@ -7,21 +7,25 @@ from pathlib import Path
 
 from prebuilt import machine
 from prebuilt.build.executor import Local
+from prebuilt.children import observing
 from prebuilt.children.console import Console
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError, UsageError
 from prebuilt.kinds import Spec
 from prebuilt.records import flags
 from prebuilt.records.built import Built
-from prebuilt.remote import pool, ssh
+from prebuilt.remote import needs, pool, ssh
 from prebuilt.remote.bundle import Bundle
 from prebuilt.remote.conversation import Channel, Conversation
-from prebuilt.remote.requests import Answer, Request, Work
+from prebuilt.remote.requests import SIGHTINGS, Answer, Request, Work
+from prebuilt.scan.observed import follow
 from prebuilt.storage import cache, typed
 from prebuilt.storage.documents import Json
 from prebuilt.storage.urls import redacted
 from prebuilt.tasks.jits import Measurement, Rerun
 from prebuilt.tasks.measuring import Measured
+
+_TELLING_LINES = 10  # at the end of a failed job's log
 
 
 def _parse(url: str) -> tuple[urllib.parse.SplitResult, dict[str, str]]:
@@ -88,13 +92,41 @@ class Remote:
     def _ask(self, job: Job, outputs: dict[str, Path], measure: Measurement | None) -> Answer:
         if not job.package:
             return Answer()
-        bundle, console = Bundle(), job.console
+        bundle, near = Bundle(), job.declaration
         if measure:
-            measure = bundle.add_trial(measure, job.declaration.outputs)
-        declaration = bundle.add_tree(
-            job.declaration, job.recipe, job.package, inputs=not measure or isinstance(measure, Rerun)
-        )
-        request = Request(Work(declaration, job.recipe, machine.cpu(), measure))
+            measure = bundle.add_trial(measure, near.outputs)
+        runs_scripts = not measure or isinstance(measure, Rerun)
+        far = bundle.add_tree(near, job.recipe, job.package, inputs=runs_scripts)
+        if runs_scripts:
+            bundle.add_names(near, far, needs.at_first(job))
+        request = Request(Work(far, job.recipe, machine.cpu(), measure, tuple(job.host.variables)))
+        summary = job.stage.path / observing.SIGHTINGS
+        while True:
+            log: list[str] = []
+            summary.unlink(missing_ok=True)
+            outcome: Answer | PrebuiltError
+            try:
+                outcome = self._attempt(job, request, bundle, outputs | {SIGHTINGS: summary}, log)
+            except PrebuiltError as error:
+                outcome = error
+            seen = observing.sightings_of(job)
+            lacked = bundle.add_names(near, far, needs.asked_for(job, seen))
+            if not lacked and isinstance(outcome, PrebuiltError) and summary.exists():
+                lacked = bundle.add_names(near, far, needs.named_in(log[-_TELLING_LINES:], far.root))
+            if not lacked:
+                break
+            job.console.say(f"{job.name}: it also needs {', '.join(lacked[:3])}, so it runs again")
+        if isinstance(outcome, PrebuiltError):
+            raise outcome
+        edited = (name for name in seen.read if bundle.has_changed(far.path(follow(near.root, name)[0])))
+        seen._replace(changed=(*seen.changed, *edited)).save(job)
+        return outcome
+
+    def _attempt(
+        self, job: Job, request: Request, bundle: Bundle, outputs: dict[str, Path], lines: list[str]
+    ) -> Answer:
+        """The far side's log is added to `lines`."""
+        declaration, console = job.declaration, job.console
         target = flags.target(declaration.flags)
         kinds = ["QCOM", "CPU"] if target == flags.IR3 else [target or "CPU"]
         log = Path(cache.writable_folder(), "logs", f"{declaration.name}-remote-{os.urandom(4).hex()}.log")
@@ -102,6 +134,7 @@ class Remote:
 
         def show(message: Json) -> None:
             if "log" in message:
+                lines.append(message["log"])
                 with log.open("a", errors="replace") as file:
                     print(message["log"], file=file)
             elif "say" in message:

@@ -2,17 +2,18 @@
 
 import os
 import platform
+from pathlib import Path
 
 from prebuilt import kinds, machine
 from prebuilt.build.executor import Local
-from prebuilt.children import toolchain
+from prebuilt.children import observing, toolchain
 from prebuilt.children.console import Console
 from prebuilt.children.job import Host, Job
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.records import flags, recipe, stage
 from prebuilt.remote.agent import Link
 from prebuilt.remote.bundle import relocated
-from prebuilt.remote.requests import Answer, Machine, Request, Work
+from prebuilt.remote.requests import SIGHTINGS, Answer, Machine, Request, Work
 from prebuilt.scan.scan import scan
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import cache, digests, typed
@@ -66,15 +67,28 @@ def _run_job(work: Work, folder: str, link: Link) -> Answer:
         return Answer(declined="its CPU's code would not run on this one")
     if not toolchain.version_of("numpy"):
         raise PrebuiltError("its Python has no numpy", "install it, or name another with ?python=PATH")
+    host = Host(dict.fromkeys(work.variables, ""), is_far=True)
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
-        job = Job(declaration, work.recipe, os.path.join(checkout, "tinygrad"), staged, console, Host())
+        job = Job(declaration, work.recipe, os.path.join(checkout, "tinygrad"), staged, console, host)
         if gpu := Local().absent_gpu(job):
             raise PrebuiltError(f"it has no {gpu} GPU", "name a machine that has one")
-        if work.measure:
-            return Answer(measured=Local().measure(job, relocated(work.measure, folder)))
-        if changes := recipe.differences(work.recipe, scan(declaration, None, Snapshot(digests.Digests())).recipe):
-            raise PrebuiltError(f"what arrived is not what was hashed: {changes[0]}", "run scons again")
-        built = Local().compile(job, kinds.spec_of(work.recipe))
-        for name in declaration.outputs:
-            link.send({"file": name, "sha256": digests.of_bytes([staged.out / name])}, str(staged.out / name))
-        return Answer(built=built)
+        try:
+            return _do(job, work, folder, link)
+        finally:
+            if (sightings := staged.path / observing.SIGHTINGS).exists():
+                _send_file(link, SIGHTINGS, sightings)
+
+
+def _do(job: Job, work: Work, folder: str, link: Link) -> Answer:
+    if work.measure:
+        return Answer(measured=Local().measure(job, relocated(work.measure, folder)))
+    if changes := recipe.differences(work.recipe, scan(job.declaration, None, Snapshot(digests.Digests())).recipe):
+        raise PrebuiltError(f"what arrived is not what was hashed: {changes[0]}", "run scons again")
+    built = Local().compile(job, kinds.spec_of(work.recipe))
+    for name in job.declaration.outputs:
+        _send_file(link, name, job.stage.out / name)
+    return Answer(built=built)
+
+
+def _send_file(link: Link, name: str, path: Path) -> None:
+    link.send({"file": name, "sha256": digests.of_bytes([path]), "mode": path.stat().st_mode}, str(path))

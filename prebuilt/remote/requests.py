@@ -9,12 +9,15 @@ from prebuilt.scan.declaration import Declaration
 from prebuilt.tasks.jits import Measurement
 from prebuilt.tasks.measuring import Measured
 
+SIGHTINGS = "/sightings"  # among the files that come back, a name that no output can have
+
 
 class Work(NamedTuple):
     declaration: Declaration
     recipe: Recipe
     cpu: Cpu  # the near side's
     measure: Measurement | None = None  # None for a compile
+    variables: tuple[str, ...] = ()  # the names alone of scons's ENV, for the notice about those that are read
 
 
 class Request(NamedTuple):

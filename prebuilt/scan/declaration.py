@@ -12,6 +12,14 @@ from prebuilt.scan import tinygrad_tree
 _NAMED_ROLES = (Role.ONNX, Role.SCRIPT, Role.SOURCE, Role.SAMPLES)  # inputs of the other roles are found by scanning
 
 
+class Depends(NamedTuple):
+    """What env.Depends adds to a rule. It counts as if the compile had read it."""
+
+    names: tuple[str, ...] = ()
+    values: tuple[str, ...] = ()  # the digest of each Value
+    routes: tuple[str, ...] = ()  # sources as the SConscript spells them, where that is through a link
+
+
 class Declaration(NamedTuple):
     name: str
     root: str  # absolute; inputs are named from here
@@ -23,6 +31,8 @@ class Declaration(NamedTuple):
     tinygrad: str | None = None  # absolute; None for the installed package
     chunked: tuple[str, ...] | None = None  # the outputs that are stored in chunks; None takes either form
     qualification: Qualification | None = None
+    ignore: tuple[str, ...] = ()  # patterns of files that never make it stale
+    depends: Depends | None = None  # None where there is no SConscript to say
     in_archive: bool = False  # then any input may be absent, and tinygrad counts only if it is named
     placement: Placement | None = None  # None takes whichever is recorded
     cores: str = ""  # the arguments of the taskset that its command began with
@@ -62,7 +72,7 @@ class Declaration(NamedTuple):
     def layout(self) -> Layout:
         """What `as_recorded` needs besides the recipe."""
         layout = Layout(os.path.relpath(self.root, self.folder), self.import_path, spelling=self.spelling)
-        layout = layout._replace(placement=self.placement or Placement())
+        layout = layout._replace(placement=self.placement or Placement(), ignore=self.ignore)
         if self.tinygrad and "path" not in self.settings.get("tinygrad", {}):
             return layout._replace(tinygrad=os.path.relpath(self.tinygrad, self.root))
         return layout
@@ -109,6 +119,7 @@ def as_recorded(folder: str, record: Record) -> Declaration:
         os.path.normpath(os.path.join(root, tinygrad)) if tinygrad else None,
         qualification=record.qualification,
         placement=record.layout.placement,
+        ignore=record.layout.ignore,
     )
 
 

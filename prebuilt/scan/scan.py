@@ -10,6 +10,7 @@ from prebuilt.records import recipe
 from prebuilt.records.recipe import ABSENT, Recipe, Role, Tinygrad
 from prebuilt.scan import imports, tinygrad_tree
 from prebuilt.scan.declaration import Declaration, is_inside, name_in_tree, role_of
+from prebuilt.scan.observed import matches
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import files
 
@@ -31,6 +32,8 @@ class _Inputs:
         self.pointers: list[str] = []
 
     def add(self, name: str, role: Role) -> None:
+        if role in (Role.SOURCE, Role.IMPORT) and matches(name, self.declaration.ignore):
+            return
         if not any(name in named for named in self.by_role.values()):
             self.by_role.setdefault(role.value, {})[name] = self._digest(name, role)
 

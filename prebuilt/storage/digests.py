@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+from prebuilt.errors import PrebuiltError
 from prebuilt.storage import cache, files
 
 T = TypeVar("T")
@@ -112,7 +113,15 @@ class Digests:
         """Line ends in Python source do not count: Python ignores them too."""
         if path.endswith(".py"):
             return Content(self.remember("source", [path], _python_source))
-        return self.of_parts(files.parts(path))
+        parts = files.parts(path)
+        content = self.of_parts(parts)
+        if parts != [path] and os.path.isfile(path) and self.of_parts([path]).digest != content.digest:
+            name = os.path.basename(path)
+            raise PrebuiltError(
+                f"{path} and the chunks that {name}{files.MANIFEST} counts hold different bytes",
+                "delete whichever is out of date",
+            )
+        return content
 
     def save(self) -> None:
         if self.path and self.changed:

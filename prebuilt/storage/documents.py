@@ -6,10 +6,12 @@ import os
 import re
 from typing import Any
 
-from prebuilt.errors import UsageError
+from prebuilt.errors import PrebuiltError, UsageError
 
 Json = dict[str, Any]
-MAX_BYTES = 64 << 20
+# Together these keep the worst document within 400 MB of memory. Small values cost far more than their text.
+MAX_BYTES = 16 << 20
+MAX_VALUES = 1_500_000
 MAX_DEPTH = 32
 
 RESTORE = "mend it, or restore it from git"
@@ -21,14 +23,26 @@ def canonical(value: object) -> bytes:
 
 def render(value: object) -> bytes:
     """One value a line and sorted keys, so that git can merge edits to different parts."""
-    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+    text = bytearray()
+    for piece in json.JSONEncoder(indent=2, sort_keys=True).iterencode(value):  # dumps would hold every piece
+        text += piece.encode()
+    return bytes(text + b"\n")
+
+
+def readable(data: bytes, place: object) -> bytes:
+    """`data`, unless our own reader would refuse it."""
+    try:
+        parse(data, place)
+    except UsageError as error:
+        raise PrebuiltError(f"not written, since it could not be read again: {error.cause}", "put less in it") from None
+    return data
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
-            data = b"" if too_large else file.read()
+            data = b"" if too_large else file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}", "check the path and its permissions") from None
     if too_large:
@@ -50,6 +64,8 @@ def read(path: str | os.PathLike[str]) -> Json:
 
 
 def parse(data: bytes, place: object) -> Json:
+    if len(data) > MAX_BYTES or sum(map(data.count, b",:[{")) > MAX_VALUES:
+        raise UsageError(f"{place} is over the limit of {MAX_BYTES >> 20} MiB or {MAX_VALUES:,} values", RESTORE)
     text = decode(data, place)
 
     def unique(pairs: list[tuple[str, Any]]) -> Json:

@@ -14,5 +14,7 @@ class Settings(NamedTuple):
     sources: str = ""  # the digests, shortened, of the files of the tinygrad that the cache is named for
     work_groups: str | None = None
     jobs: int | None = None  # scons's -j, if one was given
-    key: str = ""  # of the recipe that is being compiled, if one is
+    root: str = ""  # of the tree, while what is used in it is observed
+    withheld: tuple[str, ...] = ()  # the variables of scons's ENV that the process does not get
+    is_far: bool = False  # whether the tree is a copy, which may lack files
     scratch: str = ""  # a folder in which to leave findings for the parent

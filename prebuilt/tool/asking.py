@@ -68,6 +68,7 @@ def ask(
         settings,
         import_path=tuple(filter(is_inside, (os.path.relpath(path, root) for path in python_path))),
         tinygrad=tinygrad,
+        ignore=keywords.patterns(env, values["ignore"]),
         chunked=chunkable(outputs) if values["chunk"] else (),
         placement=Placement(local=not values["commit"]),
     )

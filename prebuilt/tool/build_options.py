@@ -1,6 +1,7 @@
 """A build's options, from scons's command line and variables."""
 
 import os
+from collections import Counter
 
 import SCons.Script
 
@@ -8,17 +9,20 @@ from prebuilt.build.build import Mode, Options
 from prebuilt.children.job import Host
 from prebuilt.errors import UsageError
 from prebuilt.remote.places import executor_for
+from prebuilt.scan.declaration import Declaration
+from prebuilt.storage import documents
 from prebuilt.stores.entries import Store
 from prebuilt.tool.asked import Asked
 from prebuilt.tool.run import ALL, VERIFY, Run
 from prebuilt.tool.scons import Environment, Nodes
 
 
-def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked) -> Options:
+def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked, declaration: Declaration) -> Options:
     variables = {name: os.pathsep.join(map(str, env.Flatten(value))) for name, value in env["ENV"].items()}
     is_local = asked.declaration.is_local
     elsewhere = None if is_local else run.option("on") or _setting(env, "PREBUILT_ON")
     wants_all = bool({ALL, VERIFY} & set(map(str, SCons.Script.COMMAND_LINE_TARGETS)))
+    recipes = run.once("recipes", lambda: Counter(_sketch(each.intended) for each in run.rules.values()))
     return Options(
         executor_for(elsewhere),
         Mode(run.option("mode")),
@@ -28,7 +32,13 @@ def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked) -> Opt
         shared=_shared_store(run, env),
         push=run.option("push"),
         when=None if elsewhere else asked.when,  # it can only look at this machine
+        has_twin=recipes[_sketch(declaration)] > 1,
     )
+
+
+def _sketch(declaration: Declaration) -> bytes:
+    """Equal for two rules with one key."""
+    return documents.canonical([declaration.settings, declaration.named])
 
 
 def _setting(env: Environment, variable: str) -> str | None:

@@ -1,5 +1,6 @@
 """The builders' keywords: their defaults, and the checks on their values."""
 
+import os
 from collections.abc import Iterable, Mapping
 
 from prebuilt.errors import UsageError, unknown
@@ -12,6 +13,7 @@ SHARED: Values = {
     "flags": None,
     "tinygrad": None,
     "tinygrad_scope": "package",
+    "ignore": (),
     "ignore_imports": (),
     "chunk": False,
     "work_groups": None,
@@ -67,6 +69,18 @@ def module_names(value: Argument) -> list[str]:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             raise UsageError(f"ignore_imports takes module names such as 'openpilot.system', not {name!r}")
     return sorted(set(names))
+
+
+def patterns(env: Environment, value: Argument) -> tuple[str, ...]:
+    """From the tree's root, which a node, an absolute path or a leading # may also say."""
+    found = set()
+    for each in env.Flatten(value or []):
+        text = getattr(each, "abspath", each)
+        if not isinstance(text, str) or not text.strip("#/."):
+            raise UsageError(f"ignore takes path patterns such as 'cereal/*.capnp', not {each!r}")
+        text = text.removeprefix("#/").removeprefix("#")
+        found.add(os.path.relpath(text, env.fs.Top.abspath) if os.path.isabs(text) else os.path.normpath(text))
+    return tuple(sorted(found))
 
 
 def shapes(value: Argument) -> dict[str, list[int]]:

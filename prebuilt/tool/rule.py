@@ -24,7 +24,7 @@ from prebuilt.records.record import Placement, Record
 from prebuilt.records.verdict import State
 from prebuilt.scan.declaration import Declaration, as_recorded
 from prebuilt.storage import files
-from prebuilt.tool import nodes
+from prebuilt.tool import depends, nodes
 from prebuilt.tool.asked import Asked, Named
 from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Environment, Failure, Node
@@ -91,8 +91,13 @@ class Rule:
 
     @property
     def declaration(self) -> Declaration:
-        found = self.assessment() if len(self._readings) > 1 else None
-        return found.declaration if found else self._readings[-1]
+        found = self.assessment()
+        return found.declaration if found else self._with_depends(self._readings[-1])
+
+    @property
+    def intended(self) -> Declaration:
+        """What a new build would be of. No file is read for this."""
+        return self._readings[-1]
 
     @functools.cached_property
     def _readings(self) -> list[Declaration]:
@@ -109,16 +114,37 @@ class Rule:
 
     def assessment(self) -> Assessment | None:
         """None where the action has an error to report. SCons asks often, and before inputs are generated."""
-        moment = self.run.snapshot, [nodes.stored(each.actual()).get_state() for each in self._generated]
+        moment = self.run.changes, [node.get_state() for node in self._awaited]
         if self._assessed[0] != moment:
             found = None
             with contextlib.suppress(PrebuiltError, OSError):
-                for reading in self._readings:
+                for reading in map(self._with_depends, self._readings):
                     found = assess(reading, self.run.snapshot, runs_here=not self.is_passed_over)
                     if found.verdict.has_good_bytes:
                         break
             self._assessed = moment, found
         return self._assessed[1]
+
+    def _with_depends(self, declaration: Declaration) -> Declaration:
+        sources = [each.actual() for each in self.asked.named]
+        return declaration._replace(depends=depends.of(self.env, declaration, self._depended_on, sources))
+
+    @functools.cached_property
+    def _depended_on(self) -> list[Node]:
+        return depends.leaves(self.nodes)
+
+    @functools.cached_property
+    def _observed(self) -> list[Node]:
+        """What the last compile read, of the files that scons generates."""
+        record = self.run.record(self.asked.declaration.folder, self.asked.declaration.name)
+        names = record.observed.files if record and record.observed else ()
+        found = (nodes.stored(nodes.file(self.env, self.run.root, name)) for name in names)
+        return [node for node in found if node.has_builder()]
+
+    @functools.cached_property
+    def _awaited(self) -> list[Node]:
+        """The verdict may change when one of these has been built."""
+        return [*(nodes.stored(each.actual()) for each in self._generated), *self._depended_on, *self._observed]
 
     @functools.cached_property
     def _generated(self) -> list[Named]:
@@ -131,7 +157,7 @@ class Rule:
         """
         if self.is_idle and self.is_passed_over:
             return []
-        inputs = [each.actual() for each in self.asked.named]
+        inputs = [each.actual() for each in self.asked.named] + self._observed
         if found := self.assessment():
             roles = (role for role in Role if role is not Role.SAMPLES)
             present = (name for name, digest in recipe.inputs(found.facts.recipe, *roles).items() if digest)
@@ -147,7 +173,7 @@ class Rule:
             return True
         if self.run.option("mode") == "force" or self.run.option("adopt") or self.run.option("push"):
             return True
-        return self.run.snapshot.has_stage(self.declaration.folder)
+        return self.run.snapshot.has_stage(found.declaration.folder)
 
     def act(self) -> Failure | None:
         if self.is_idle:
@@ -157,19 +183,25 @@ class Rule:
         from prebuilt.build.selecting import bring_home
         from prebuilt.tool.build_options import options_for
 
-        run = self.run
+        run, build, declaration, found = self.run, None, self.declaration, self.assessment()
         try:
-            if self.placement.selected_in and not self.placement.local and run.option("mode") != "frozen":
-                bring_home(self.declaration, run.console)
+            may_move = self.placement.selected_in and not self.placement.local and run.option("mode") != "frozen"
+            if may_move and bring_home(declaration, run.console):
+                run.forget()
+                found = None
             if run.option("adopt"):
-                adopt(self.declaration, run.digests, run.console)
+                adopt(declaration, run.digests, run.console)
             else:
-                options = options_for(run, self.env, self.nodes, self.asked)._replace(runs_here=not self.is_passed_over)
-                Build(self.declaration, self.spec, options, run.digests, run.console).run()
+                options = options_for(run, self.env, self.nodes, self.asked, declaration)._replace(
+                    runs_here=not self.is_passed_over
+                )
+                build = Build(declaration, self.spec, options, run.digests, run.console)
+                build.run(found)
         except (PrebuiltError, OSError) as error:
             return failure(explain(error))
         finally:
-            run.forget()
+            if not build or build.may_have_written:
+                run.forget()
         return None
 
 

@@ -33,6 +33,9 @@ class Declared(Protocol):
     @property
     def declaration(self) -> Declaration: ...
 
+    @property
+    def intended(self) -> Declaration: ...
+
 
 class _SConsConsole(Console):
     """SCons catches signals and waits for running actions. The wake-up pipe shows them to our threads."""
@@ -70,6 +73,7 @@ class Run:
         self._made: dict[Hashable, object] = {}
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
+        self.changes = 0  # rules compare this, since holding on to a snapshot would keep its check files in memory
         self.console = _SConsConsole()
         _allow_read_only(self.root)
         atexit.register(self.digests.save)
@@ -101,6 +105,7 @@ class Run:
 
     def forget(self) -> None:
         """After the tree may have changed."""
+        self.changes += 1
         self.snapshot = Snapshot(self.digests)
 
     def _verify(self, target: Nodes, source: Nodes, env: Environment) -> Failure | None:

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterable
 
 from prebuilt import machine
+from prebuilt.errors import PrebuiltError, explain
 from prebuilt.records import flags, recipe
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
 from prebuilt.records.verdict import Facts, judge
 from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.observed import look_again
 from prebuilt.scan.scan import scan
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.verify.declarations import from_record, signature
@@ -45,8 +47,8 @@ def assess_record(
             n: snapshot.output(declaration.folder, n, pinned.get(n), declaration.is_chunked(n))
             for n in declaration.outputs
         },
-        found.faults,
-        found.pointers,
+        input_faults=found.faults,
+        pointers=found.pointers,
         runs_here=runs_here,
         in_archive=declaration.in_archive,
         tinygrad_unseen="tinygrad" in found.recipe and not found.package and not found.faults,
@@ -58,6 +60,12 @@ def assess_record(
         )
         if declaration.placement not in (None, record.layout.placement):
             facts = _cluttered(facts, "its record does not say what commit= and PrebuiltSelect now do")
+    if isinstance(record, Record) and record.observed:
+        try:
+            now = look_again(declaration, record.observed, recipe.inputs(found.recipe), snapshot.digests)
+            facts = facts._replace(observed=now)
+        except (PrebuiltError, OSError) as error:
+            facts = facts._replace(input_faults=(*found.faults, explain(error)))
     if isinstance(record, LegacyRecord) and not found.faults and not found.pointers:
         spellings = {declaration.spelling, flags.resolve(None, declaration.flags)[1]}
         signatures = (signature(declaration, snapshot.digests, spelling) for spelling in spellings)

@@ -86,7 +86,7 @@ def _check_files(path: str, settle: bool, unreadable: list[str]) -> Iterator[str
     if not os.path.isdir(path):
         yield from check_file.find(path)
         return
-    for folder, names in check_file.walk(path):
+    for folder, names in check_file.walk(path, lambda error: unreadable.append(explain(error))):
         if settle and any(name.startswith(STAGE_PREFIX) for name in names):
             from prebuilt.records import stage
 

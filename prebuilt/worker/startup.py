@@ -8,13 +8,14 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from prebuilt.storage import cache
-from prebuilt.worker import compat, hooks, lowering
+from prebuilt.worker import compat, hooks, lowering, observer
 from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
 
 def install() -> None:
     _key_bytecode_by_content(SETTINGS.tinygrad)
+    observer.install()
     if not SETTINGS.tinygrad:
         return
     compat.respell_flags(SETTINGS.tinygrad)
@@ -30,18 +31,14 @@ def install() -> None:
 def _key_bytecode_by_content(tinygrad: str | None) -> None:
     """Python trusts a .pyc whose source has the same size and mtime, and writes them into the tree."""
     standard = SourceFileLoader.get_code
-    library = os.path.dirname(os.__file__) + os.sep
+    library, plugin = os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
         path = loader.path
         installed = path.startswith(library) or "site-packages" in path or "dist-packages" in path
-        if not (tinygrad and path.startswith(tinygrad + os.sep)):
-            if installed or fullname.startswith("prebuilt."):
-                return standard(loader, fullname)
-            with open(
-                os.path.join(SETTINGS.scratch, "imported"), "ab"
-            ) as imported:  # for the parent to hold against the recipe
-                imported.write(os.fsencode(os.path.realpath(path)) + b"\0")
+        is_pinned = tinygrad and path.startswith(tinygrad + os.sep)
+        if not is_pinned and (installed or path.startswith(plugin)) and not observer.is_input(path):
+            return standard(loader, fullname)
         source = loader.get_data(path)
         key = hashlib.sha256(f"{sys.version}{sys.flags.optimize}".encode() + source).hexdigest()
         entry = os.path.join(SETTINGS.cache, "bytecode", key)

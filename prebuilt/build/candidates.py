@@ -1,0 +1,62 @@
+"""Which of a store's builds of one key may stand in for a compile."""
+
+import os
+import re
+
+from prebuilt import kinds
+from prebuilt.errors import PrebuiltError
+from prebuilt.kinds.command import CommandSpec
+from prebuilt.protocol import STAGE
+from prebuilt.records import observed, recipe
+from prebuilt.records.observed import Observed
+from prebuilt.records.recipe import Role
+from prebuilt.records.record import Record
+from prebuilt.scan.declaration import Declaration
+from prebuilt.scan.observed import look_again
+from prebuilt.storage.digests import Digests
+from prebuilt.stores.entries import Candidate, Rule
+from prebuilt.verify.assess import Assessment
+
+
+def rule_of(declaration: Declaration) -> Rule:
+    return Rule(os.path.relpath(declaration.folder, declaration.root), declaration.name, declaration.import_path)
+
+
+class Chooser:
+    """One for all the stores of a build: what any candidate observed tells against those that nobody watched."""
+
+    def __init__(self, found: Assessment, has_twin: bool, known: Digests) -> None:
+        self.found, self.known = found, known
+        self.spec = kinds.spec_of(found.facts.recipe)
+        self.runs_a_script = isinstance(self.spec, CommandSpec) or bool(recipe.inputs(found.facts.recipe, Role.SCRIPT))
+        depends, record = found.declaration.depends, found.record
+        self.key_is_not_enough = (
+            (has_twin and self.runs_a_script)
+            or self._knows_its_folder()
+            or bool(depends and (depends.names or depends.values))
+            or (isinstance(record, Record) and _uses_more(record.observed))
+        )
+
+    def _knows_its_folder(self) -> bool:
+        if not isinstance(self.spec, CommandSpec):
+            return False
+        outputs = "|".join(map(re.escape, self.spec.outputs))
+        return self.spec.in_place or STAGE in re.sub(f"{STAGE}/({outputs})", "", self.spec.command)
+
+    def fits(self, candidate: Candidate) -> bool:
+        declaration, seen = self.found.declaration, candidate.record.observed
+        if candidate.rule and self.runs_a_script and candidate.rule != rule_of(declaration):
+            self.key_is_not_enough = True
+            return False
+        if seen is None:
+            return not self.key_is_not_enough
+        self.key_is_not_enough |= _uses_more(seen)
+        try:
+            now = look_again(declaration, seen, recipe.inputs(candidate.record.recipe), self.known)
+        except (PrebuiltError, OSError):
+            return False
+        return not any(observed.differences(seen, now))
+
+
+def _uses_more(seen: Observed | None) -> bool:
+    return seen is not None and seen != Observed()

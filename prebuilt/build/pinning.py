@@ -1,0 +1,178 @@
+"""From what a compile was seen to use to what its record pins."""
+
+import os
+from collections.abc import Iterable
+
+from prebuilt.children import observing
+from prebuilt.children.job import Job
+from prebuilt.children.observing import Sightings
+from prebuilt.errors import PrebuiltError
+from prebuilt.records import recipe
+from prebuilt.records.observed import Observed
+from prebuilt.records.recipe import Role
+from prebuilt.scan import scan
+from prebuilt.scan.declaration import Depends, is_inside
+from prebuilt.scan.observed import follow, is_litter, is_there, matches, matching, own_files
+from prebuilt.scan.snapshot import Snapshot
+from prebuilt.storage import files, git
+from prebuilt.storage.digests import Digests
+
+
+def pin(job: Job, known: Digests) -> Observed:
+    sightings, pinner = observing.sightings_of(job), _Pinner(job, known)
+    observed = pinner.observed(sightings)
+    for notice in (*pinner.idle_entries(), *_notices(job, sightings, observed)):
+        job.console.say(f"{job.name}: {notice}")
+    return observed
+
+
+def _notices(job: Job, sightings: Sightings, observed: Observed) -> Iterable[str]:
+    for name in observed.unpinned:
+        yield f"it uses {name}, which git ignores, so a change there rebuilds nothing; commit it, or add it to ignore="
+    for name in sightings.unset:
+        if name in job.host.variables:
+            yield f"the compile reads {name}, but does not get it from env['ENV']; pass it in flags="
+
+
+class _Pinner:
+    def __init__(self, job: Job, known: Digests) -> None:
+        self.job, self.declaration, self.known = job, job.declaration, known
+        self.links: dict[str, str] = {}
+        self.own, self.inputs = own_files(self.declaration), recipe.inputs(job.recipe)
+        self.ignored_modules = list(job.recipe.get("ignore_imports", ()))
+        self.used_modules: set[str] = set()
+        self.behind_ignored = self._behind_ignored_modules()
+        # These have a say of their own: in the recipe, or in a receipt.
+        samples = self.declaration.qualification.samples if self.declaration.qualification else ""
+        covered = [*recipe.inputs(job.recipe, Role.SAMPLES), samples]
+        if job.package:
+            covered.append(os.path.relpath(os.path.realpath(job.package), self.declaration.root))
+        self.covered = tuple(name + os.sep for name in covered if name)
+
+    def _behind_ignored_modules(self) -> set[str]:
+        """What the scripts import only by way of an entry of ignore_imports."""
+        names: set[str] = set()
+        for script in recipe.inputs(self.job.recipe, Role.SCRIPT) if self.ignored_modules else ():
+            reached = scan.reached_by(self.declaration, script, self.job.package, Snapshot(self.known), cut=False)
+            for spelled, real in reached.items():
+                self._is_ignored_module(spelled)
+                names.add(os.path.relpath(real, self.declaration.root))
+        return names
+
+    def _is_ignored_module(self, path: str) -> bool:
+        dotted = f".{os.path.dirname(path)}.{os.path.basename(path).partition('.')[0]}.".replace(os.sep, ".")
+        modules = {module for module in self.ignored_modules if f".{module}." in dotted}
+        if is_ignored := bool(modules) and path.endswith((".py", ".pyc", ".so")):
+            self.used_modules |= modules
+        return is_ignored
+
+    def counted(self, spelled: Iterable[str]) -> set[str]:
+        """The real names of those that can be a reason to rebuild. The links that lead to them are kept."""
+        found = set()
+        for each in spelled:
+            name, links = follow(self.declaration.root, each)
+            name = files.whole_name(name)
+            is_ignored = any(matches(form, self.declaration.ignore) for form in (name, os.path.normpath(each)))
+            if is_ignored or self._is_ignored_module(each) or is_litter(name) or not is_inside(name):
+                continue
+            if name in self.own or (name + os.sep).startswith(self.covered):
+                continue
+            if name in self.inputs or name not in self.behind_ignored:
+                self.links |= links
+                found.add(name)
+        return found - self.inputs.keys()
+
+    def observed(self, seen: Sightings) -> Observed:
+        declaration, depends = self.declaration, self.declaration.depends or Depends()
+        read = self.counted([*seen.read, *depends.names])
+        self.counted(depends.routes)  # for their links
+        depended_on = {follow(declaration.root, name)[0] for name in depends.names} - self.inputs.keys()
+        read |= {name for name in depended_on if not matches(name, declaration.ignore)}
+        # A reader of chunks looks for the form that the file does not have, and either form gives the same bytes.
+        other_forms = [name for name in seen.missed if self._is_other_form(name)]
+        present = self.counted([*seen.found, *other_forms]) - read
+        present = {name for name in present if self._is_in_every_clone(name)}
+        absent = self.counted(name for name in seen.missed if name not in other_forms) - read - present
+        listings = self._listings(seen)
+        listed = {name for names in listings.values() for name in names}
+        by_products = {name for name in self.counted(seen.made) if self._is_listed(name, listings)}
+        ignored = git.ignored(declaration.root, filter(is_inside, {*read, *present, *absent, *listed, *self.links}))
+        self._require_unchanged(self.counted(seen.changed) - ignored)
+        pinned = {name: self._digest(name) for name in sorted(read - ignored)}
+        self._require_unchanged(name for name in pinned if self._changed_since_compile(name))
+        left_out = ignored | by_products | self.counted(seen.made)
+        return Observed(
+            files=pinned,
+            links={name: target for name, target in self.links.items() if name not in ignored},
+            present=tuple(sorted(present - ignored)),
+            absent=tuple(sorted(absent - ignored)),
+            listings={key: tuple(sorted(names - left_out)) for key, names in listings.items()},
+            values=depends.values,
+            ignore=declaration.ignore,
+            unpinned=tuple(sorted(ignored & {*read, *present, *absent})),
+            by_products=tuple(sorted(by_products)),
+        )
+
+    def _is_other_form(self, name: str) -> bool:
+        path = self.declaration.path(name)
+        return not os.path.lexists(path) and files.exists(files.whole_name(path))
+
+    def _is_in_every_clone(self, name: str) -> bool:
+        path = self.declaration.path(name)
+        holds_outputs = (self.declaration.folder + os.sep).startswith(path + os.sep)
+        return not holds_outputs and (not os.path.isdir(path) or is_there(path))
+
+    def _listings(self, seen: Sightings) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for spelled, pattern, *names in seen.listed:
+            for folder in self.counted([spelled]):
+                listing = os.path.normpath(os.path.join(folder, pattern))
+                counted = matching(self.declaration, listing, names)
+                found.setdefault(listing, {name for name in counted if not matches(name, self.declaration.ignore)})
+        return found
+
+    def _is_listed(self, name: str, listings: Iterable[str]) -> bool:
+        folder, file = os.path.split(name)
+        holders = (listing for listing in listings if os.path.dirname(listing) == folder)
+        return os.path.lexists(self.declaration.path(name)) and any(
+            matching(self.declaration, h, [file]) for h in holders
+        )
+
+    def _digest(self, name: str) -> str:
+        digest, is_pointer = self.known.of_input(self.declaration.path(name))
+        if is_pointer:
+            raise PrebuiltError(f"the compile read {name}, which is a Git LFS pointer", "run git lfs pull")
+        return digest
+
+    def _changed_since_compile(self, name: str) -> bool:
+        summary = self.job.stage.path / observing.SIGHTINGS
+        changed = max(os.stat(part).st_ctime_ns for part in files.parts(self.declaration.path(name)))
+        return summary.exists() and changed > summary.stat().st_ctime_ns
+
+    def _require_unchanged(self, changed: Iterable[str]) -> None:
+        for name in sorted(changed):
+            raise PrebuiltError(
+                f"{name} changed during the compile, after it was read",
+                "run scons again or, if the compile itself keeps that file, add it to ignore=",
+            )
+
+    def idle_entries(self) -> Iterable[str]:
+        for module in self.ignored_modules:
+            if module not in self.used_modules:
+                yield f"ignore_imports names {module}, which nothing imports; mend it or take it out"
+        for pattern in self.declaration.ignore:
+            if not any(ignored_files(self.declaration.root, pattern)):
+                yield f"ignore names {pattern}, which matches no file from the tree's root; mend it or take it out"
+
+
+def ignored_files(root: str, pattern: str) -> Iterable[str]:
+    """The files that a pattern of ignore= takes."""
+    start = pattern
+    while any(mark in start for mark in "*?["):
+        start = os.path.dirname(start)
+    if os.path.isfile(os.path.join(root, start)):
+        yield start
+    for folder, inner, names in os.walk(os.path.join(root, start)):
+        inner[:] = [name for name in inner if not is_litter(name) and not name.startswith(".venv")]
+        found = (os.path.relpath(os.path.join(folder, name), root) for name in names)
+        yield from (name for name in found if matches(name, [pattern]))

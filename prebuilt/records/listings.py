@@ -1,0 +1,63 @@
+"""Format 2 of the check file: each distinct listing of tinygrad's files stands once, and records name it.
+
+Keys are still taken over the recipe with its listing in place, so they are the same in either format.
+"""
+
+from prebuilt.records.record import FORMAT, OURS
+from prebuilt.storage import documents
+from prebuilt.storage.digests import sha256
+from prebuilt.storage.documents import Json
+
+TABLE = "_tinygrad"  # the underscore tells earlier readers that it is no record
+_TO_TINYGRAD = (OURS, "recipe", "tinygrad")
+
+
+def _part(value: object, *path: str) -> object:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def files_of(entry: object) -> object:
+    """A listing, the name of one, or None for what is no record of ours in a format that we know."""
+    return _part(entry, *_TO_TINYGRAD, "files") if _part(entry, OURS, "format") in (1, FORMAT) else None
+
+
+def with_files(entry: Json, files: object) -> Json:
+    made_from = entry[OURS]["recipe"]
+    made_from = made_from | {"tinygrad": made_from["tinygrad"] | {"files": files}}
+    return entry | {OURS: entry[OURS] | {"format": FORMAT, "recipe": made_from}}
+
+
+def table_of(document: Json) -> Json:
+    table = document.get(TABLE)
+    return {name.lower(): listing for name, listing in table.items()} if isinstance(table, dict) else {}
+
+
+def expanded(document: Json) -> Json:
+    """With each record whole. One whose listing a bad merge lost gets an empty one, which breaks its seal."""
+    table = table_of(document)
+
+    def whole(entry: Json) -> Json:
+        files = files_of(entry)
+        if isinstance(files, str):
+            return with_files(entry, table.get(files.lower(), {}))
+        return entry if files is None else with_files(entry, files)
+
+    return {name: whole(entry) for name, entry in document.items() if name != TABLE}
+
+
+def compacted(document: Json) -> Json:
+    table: Json = {}
+    names: dict[int, str] = {}  # by identity, since most records share one object
+
+    def short(entry: Json) -> Json:
+        if not isinstance(files := files_of(entry), dict):
+            return entry
+        if id(files) not in names:
+            names[id(files)] = sha256(documents.canonical(files))
+            table[names[id(files)]] = files
+        return with_files(entry, names[id(files)])
+
+    entries = {name: short(entry) for name, entry in expanded(document).items()}
+    return entries | {TABLE: table} if table else entries

@@ -1,0 +1,51 @@
+"""What a compile was seen to use besides its recipe's inputs, as a compiler's depfile has it.
+
+It is not known beforehand, so it is not in the key. A record is fresh only while the tree still looks like this.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from prebuilt.records import recipe
+from prebuilt.storage.typed import Digest
+
+
+class Observed(NamedTuple):
+    files: Mapping[str, Digest] = {}  # read
+    links: Mapping[str, str] = {}  # followed, each with the name that it leads to
+    present: tuple[str, ...] = ()  # looked for, and found
+    absent: tuple[str, ...] = ()
+    listings: Mapping[str, tuple[str, ...]] = {}  # by folder and pattern, the names that matched
+    values: tuple[Digest, ...] = ()  # of the Value nodes given to env.Depends
+    ignore: tuple[str, ...] = ()  # the patterns that were left out
+    unpinned: tuple[str, ...] = ()  # used, but git ignores them, so another machine has others or none
+    by_products: tuple[str, ...] = ()  # left by the compile in a folder that it listed
+
+    def entries(self) -> dict[str, str]:
+        """Each name that is there, with what is known of it."""
+        listed = {name: "listed" for names in self.listings.values() for name in names}
+        linked = {name: f"to {target}" for name, target in self.links.items()}
+        return listed | dict.fromkeys(self.present, "present") | linked | dict(self.files)
+
+
+def differences(recorded: Observed, present: Observed) -> Iterator[str]:
+    yield from recipe.file_changes(recorded.entries(), present.entries())
+    if recorded.values != present.values:
+        yield "a Value given to env.Depends changed"
+    for pattern in recorded.ignore:
+        if pattern not in present.ignore:
+            yield f"{pattern} is no longer ignored"
+
+
+def gone(recorded: Observed, present: Observed) -> list[str]:
+    return sorted(recorded.entries().keys() - present.entries().keys())
+
+
+def without(observed: Observed, names: set[str]) -> Observed:
+    return observed._replace(
+        files={name: digest for name, digest in observed.files.items() if name not in names},
+        links={name: target for name, target in observed.links.items() if name not in names},
+        present=tuple(name for name in observed.present if name not in names),
+        absent=tuple(name for name in observed.absent if name not in names),
+        listings={key: tuple(n for n in listed if n not in names) for key, listed in observed.listings.items()},
+    )

@@ -1,0 +1,54 @@
+"""What git knows of a tree. Without git, or outside a repository, it knows nothing."""
+
+import os
+import shutil
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterable
+
+
+def _ask(folder: str, *arguments: str, given: Iterable[str] = ()) -> list[str]:
+    if not shutil.which("git"):
+        return []
+    # A hook's GIT_DIR and GIT_INDEX_FILE would point a submodule's questions at the repository around it.
+    variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    data = os.fsencode("".join(f"{each}\0" for each in given))
+    answer = subprocess.run(["git", "-C", folder, *arguments], input=data, capture_output=True, env=variables).stdout
+    return list(filter(None, os.fsdecode(answer).split("\0")))
+
+
+def tracked(root: str) -> list[str]:
+    return _ask(root, "ls-files", "-z", "--recurse-submodules")
+
+
+def ignored(root: str, names: Iterable[str]) -> set[str]:
+    """Those that are not tracked, and that git would not add."""
+    by_repository: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in names:
+        repository, inner = _locate(root, name)
+        by_repository[repository][inner].append(name)
+    found: set[str] = set()
+    for repository, asked in by_repository.items():
+        if not os.path.lexists(os.path.join(repository, ".git")) and not tracked(repository):
+            continue  # the tree only lies in someone's repository, which may well ignore all of it
+        answers = _ask(repository, "check-ignore", "-z", "--stdin", given=(f"./{inner}" for inner in asked))
+        found.update(name for answer in answers for name in asked[answer.removeprefix("./")])
+    return found
+
+
+def _locate(root: str, name: str) -> tuple[str, str]:
+    """git answers only in the submodule that holds a file, and not for what lies beyond a link."""
+    repository, inner = root, ""
+    for part in name.split(os.sep):
+        if inner and os.path.lexists(os.path.join(repository, inner, ".git")):
+            repository, inner = os.path.join(repository, inner), ""
+        inner = os.path.join(inner, part)
+        if os.path.islink(os.path.join(repository, inner)):
+            break
+    return repository, inner
+
+
+def commit(checkout: str) -> str:
+    """Empty unless the folder is a repository of its own."""
+    is_repository = os.path.lexists(os.path.join(checkout, ".git"))
+    return "".join(_ask(checkout, "rev-parse", "--verify", "--quiet", "HEAD")).strip() if is_repository else ""
