@@ -68,6 +68,45 @@ def test_exporters_habits_build_rightly(tree, compiler):
     models.assert_agrees(tree, "models/m", {"x": np.arange(6, dtype=np.float32).reshape(1, 1, 3, 2)})
 
 
+def declare_command(tree, model, script=ANY_MODEL):
+    replace_onnxruntime(tree, ABSENT)
+    declare(tree, model)
+    tree.write("compile.py", script)
+    command = (
+        "env.PrebuiltCommand('models/m_tinygrad.pkl', ['compile.py', 'models/m.onnx'], 'python3 $SOURCES $TARGET')"
+    )
+    tree.write("SConstruct", (tree / "SConstruct").read_text().replace("env.PrebuiltModel('models/m.onnx')", command))
+
+
+@slow
+def test_a_commands_script_gets_the_mended_file_too(tree):
+    script = ANY_MODEL.replace("np.ones(shape,", "np.ones((1, 1, 3, 2),")
+    declare_command(tree, exporters_habits([-1, 1, "?", "?"]), script)
+    tree.scons()
+    models.assert_agrees(tree, "models/m", {"x": np.arange(6, dtype=np.float32).reshape(1, 1, 3, 2)})
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (
+            models.graph([("Relu", "x", "y", {"domain": "com.acme"})], X, Y),
+            "m.onnx: this tinygrad does not support the",
+        ),
+        (branching([("Concat", "x x", "a", {"axis": 0})]), "m.onnx: its input c decides whether the If node"),
+        (
+            branching([("Add", "k two", "end"), ("Slice", "x k end", "a")], [("Slice", "x zero two", "b")]),
+            "m.onnx: its input k decides argument 2 of a Slice",
+        ),
+    ],
+    ids=["domain", "branches", "offset"],
+)
+def test_a_commands_model_is_refused_by_name(tree, model, message):
+    declare_command(tree, model)
+    assert message in tree.refused()
+
+
 @slow
 @pytest.mark.parametrize("stand_in", [ABSENT, "import os; os.abort()"])
 def test_a_model_builds_without_onnxruntime_and_the_record_says_so(tree, stand_in):

@@ -122,7 +122,7 @@ def test_proto3s_attributes_and_an_unused_domain_reach_tinygrad(tree, tmp_path, 
     assert options == [{"ints": [3, 4], "floats": [0.5, 2], "axis": 0}]
 
 
-@pytest.mark.parametrize(("given", "sizes"), [({}, ["x 0", "n", "x 2", "x 3", 5]), ({"x": [5] * 5}, [5] * 5)])
+@pytest.mark.parametrize(("given", "sizes"), [({}, ["x 0", "n", "?", "x 3", 5]), ({"x": [5] * 5}, [5] * 5)])
 def test_free_dimensions_get_names_of_their_own_or_the_given_sizes(tmp_path, saved, given, sizes):
     saved(models.graph([("Neg", "x", "y")], {"x": (FLOAT, [-1, "n", "?", None, 5])}, Y))
     (value,) = real_onnx.load(onnx_storage.mended(tmp_path / "m.onnx", tmp_path / "mended", given)).graph.input
@@ -139,7 +139,7 @@ def branching(then_nodes, else_nodes=(("Neg", "x", "b"),), then_weights=()):
     then.initializer.extend(then_weights)
     branches = {"then_branch": then, "else_branch": models.graph(else_nodes, {}, {"b": (FLOAT, None)}).graph}
     inputs = X | {"c": (BOOL, [1]), "k": (INT64, [1])}
-    return models.graph([("If", "c", "y", branches)], inputs, Y, {"zero": [0], "four": [4]})
+    return models.graph([("If", "c", "y", branches)], inputs, Y, {"zero": [0], "two": [2], "four": [4]})
 
 
 def offset_from_a_branch():

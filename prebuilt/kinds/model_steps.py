@@ -71,6 +71,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
     shapes, all_outputs = job.recipe.get("input_shapes", {}), job.recipe.get("all_outputs", False)
     interface = onnx.as_called(described.inputs, shapes, declaration.onnx)
     try:
+        onnx_storage.refuse_empty_inputs(original)
         source = onnx_storage.mended(original, job.stage.path / "mended", shapes)
     except PrebuiltError as error:
         raise PrebuiltError(f"{declaration.onnx}: {error.cause}", error.cure) from None

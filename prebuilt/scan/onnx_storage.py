@@ -21,7 +21,12 @@ from prebuilt.scan.onnx_tensors import nodes_in, tensors_in
 from prebuilt.scan.protobuf import Message, Span, Wire, integer_field, sized_field
 from prebuilt.storage import files
 
-_ANY_SIZE = (-1, "", "?")
+_ANY_SIZE = (-1, "")
+# Every supported tinygrad knows these.
+_KNOWN_DOMAINS = {
+    *("", "ai.onnx", "ai.onnx.ml", "ai.onnx.training", "ai.onnx.preview.training", "org.pytorch.aten"),
+    *("com.microsoft", "com.microsoft.nchwc", "com.microsoft.experimental"),
+}
 _ZEROS = {
     AttributeField.FLOAT: protobuf.tag(AttributeField.FLOAT, Wire.FIXED32) + bytes(4),
     AttributeField.INT: integer_field(AttributeField.INT, 0),
@@ -55,6 +60,16 @@ def mended(path: Path, folder: Path, input_shapes: Mapping[str, list[int]]) -> P
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         files.join([str(path.parent / name)], folder / name)
     return folder / path.name
+
+
+def refuse_empty_inputs(path: Path) -> None:
+    """The metadata writes a free dimension as 0, so it cannot describe one whose size is 0."""
+    with onnx.opened(path) as root:
+        for name, value in onnx.inputs_of(root.child(ModelField.GRAPH)).items():
+            if 0 in _sizes(value):
+                raise PrebuiltError(
+                    f"its input {name} has a dimension of size 0", "export the model without that input"
+                )
 
 
 def _graph_habits(graph: Message, folder: Path) -> Iterator[Habit]:
@@ -91,7 +106,7 @@ def _attribute_habits(output: str, attribute: Message) -> Iterator[Habit]:
 def _unused_domains(root: Message) -> Iterator[Habit]:
     """tinygrad stops at a domain that it does not know, even if no node is of it."""
     imports = {opset.text(schema.OpsetField.DOMAIN): opset for opset in root.children(ModelField.OPSET_IMPORT)}
-    if others := imports.keys() - {"", "ai.onnx"}:
+    if others := imports.keys() - _KNOWN_DOMAINS:
         for domain in others - {node.text(NodeField.DOMAIN) for node in nodes_in(root.child(ModelField.GRAPH))}:
             yield Habit(f"it imports the domain {domain}", imports[domain].span, None)
 
@@ -99,10 +114,7 @@ def _unused_domains(root: Message) -> Iterator[Habit]:
 def _free_shapes(graph: Message, input_shapes: Mapping[str, list[int]]) -> Iterator[Habit]:
     """tinygrad takes -1 for a size, and all dimensions named `?` for one and the same."""
     for name, value in onnx.inputs_of(graph).items():
-        dimensions = onnx.dimensions(value)
-        if any(each.all(DimensionField.VALUE) and not each.integer(DimensionField.VALUE) for each in dimensions):
-            raise PrebuiltError(f"its input {name} has a dimension of size 0", "export the model without that input")
-        declared = [each.integer(DimensionField.VALUE) or each.text(DimensionField.PARAM) for each in dimensions]
+        declared = _sizes(value)
         sizes: Sequence[int | str] = input_shapes.get(name) or [
             f"{name} {axis}" if size in _ANY_SIZE else size for axis, size in enumerate(declared)
         ]
@@ -110,6 +122,13 @@ def _free_shapes(graph: Message, input_shapes: Mapping[str, list[int]]) -> Itera
             shape = b"".join(sized_field(schema.ShapeField.DIM, _dimension(size)) for size in sizes)
             mended = value.without(TensorTypeField.SHAPE) + sized_field(TensorTypeField.SHAPE, shape)
             yield Habit(f"its input {name} has free dimensions", value.span, mended)
+
+
+def _sizes(value: Message) -> list[int | str]:
+    return [
+        each.integer(DimensionField.VALUE) if each.all(DimensionField.VALUE) else each.text(DimensionField.PARAM)
+        for each in onnx.dimensions(value)
+    ]
 
 
 def _dimension(size: int | str) -> bytes:

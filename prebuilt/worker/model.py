@@ -45,8 +45,11 @@ def function_of(model: Model) -> Any:
         cure = f"the free dimensions of {names} were taken as 1, so set input_shapes; failing that, {cure}"
 
     def run(**inputs: Any) -> Any:
-        with onnx_checks.explained(graph, cure):
+        try:
             outputs = runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
+        except Exception as error:
+            onnx_checks.explain(graph, error, runner, cure)
+            raise
         onnx_checks.check_branches(graph, runner)
         results = {name: _result(name, outputs[name]) for name in model.outputs}
         return results if model.all_outputs else results[model.outputs[0]]

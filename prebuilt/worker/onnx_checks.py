@@ -3,7 +3,7 @@
 None of this makes a tensor, so it can run inside a host's script without changing what that writes.
 """
 
-import contextlib
+import functools
 import importlib
 import importlib.util
 import traceback
@@ -23,6 +23,7 @@ _UP_TO_NODE = "a pickle has fixed shapes, so export the model up to that node, a
 _SIZED_BY = {"NonZero": (0,), "Compress": (1,), "Unique": (0,), "NonMaxSuppression": (0, 1)}
 
 
+@functools.cache
 def frontend() -> Any:
     """tinygrad's ONNX module, which has moved."""
     has_moved = importlib.util.find_spec("tinygrad.nn.onnx")
@@ -31,8 +32,7 @@ def frontend() -> Any:
 
 def check_file(path: StrPath) -> Graph:
     graph, reader = onnx_graph.read(path), frontend()
-    reached = onnx_graph.flow(graph, graph.inputs).arguments
-    for node, arguments in reached:
+    for node, arguments in onnx_graph.flow(graph, graph.inputs).arguments:
         if source := _source_of(arguments, _SIZED_BY.get(node.op, ())):
             raise PrebuiltError(f"its input {source} decides the shape of the result of the {node}", _UP_TO_NODE)
     _check_operators(graph, reader)
@@ -42,16 +42,20 @@ def check_file(path: StrPath) -> Graph:
             f"{habit.description}, which tinygrad misreads",
             "save the model with the onnx package, each constant made by onnx.numpy_helper.from_array",
         )
-    # An axis, offset or shape keeps the value that it had at capture. The replay check, which reuses that, would pass.
-    for node, arguments in reached:
-        for position in reader.required_input_python_consts.get(node.op, ()):
+    check_fixed_arguments(graph)
+    return graph
+
+
+def check_fixed_arguments(graph: Graph) -> None:
+    """An axis, offset or shape keeps the value that it had at capture, so no input may decide one."""
+    for node, arguments in onnx_graph.flow(graph, graph.inputs).arguments:
+        for position in frontend().required_input_python_consts.get(node.op, ()):
             if position in arguments:
                 raise PrebuiltError(
                     f"its input {arguments[position]} decides argument {position + 1} of a {node}, which tinygrad "
                     "fixes when it compiles",
                     "export the model with a constant there",
                 )
-    return graph
 
 
 def _source_of(arguments: dict[int, str], positions: tuple[int, ...]) -> str:
@@ -119,26 +123,21 @@ def _output_shapes(branch: Any) -> list[tuple[int, ...]]:
     return [tuple(branch.graph_values[name].shape) for name in branch.graph_outputs]
 
 
-@contextlib.contextmanager
-def explained(graph: Graph, cure: str = WITHOUT_NODE) -> Iterator[None]:
-    """Around a call of an OnnxRunner: a failure at a node names it."""
-    try:
-        yield
-    except PrebuiltError:
-        raise
-    except Exception as error:
-        node = _failing_node(graph, error)
-        if node is None or compat.known_cause(error):
-            raise
-        traceback.print_exc()
-        if type(error).__name__ == "JitError":
-            raise PrebuiltError(
-                f"tinygrad works out the shape of the result of the {node} from values, which it cannot read while "
-                "it captures",
-                "fold the model's constants, as onnxruntime's basic optimisation does, and export it again",
-            ) from None
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        raise PrebuiltError(f"tinygrad cannot run the {node} ({cause})", cure) from None
+def explain(graph: Graph, error: Exception, runner: Any, cure: str = WITHOUT_NODE) -> None:
+    """When a call of the runner has failed at a node, raises an error that names it."""
+    node = _failing_node(graph, error)
+    if node is None or isinstance(error, PrebuiltError) or compat.known_cause(error):
+        return
+    traceback.print_exception(error)
+    if type(error).__name__ == "JitError":
+        check_branches(graph, runner)
+        raise PrebuiltError(
+            f"tinygrad works out the shape of the result of the {node} from values, which it cannot read while it "
+            "captures",
+            "fold the model's constants, as onnxruntime's basic optimisation does, and export it again",
+        ) from None
+    cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    raise PrebuiltError(f"tinygrad cannot run the {node} ({cause})", cure) from None
 
 
 def _failing_node(graph: Graph, error: Exception) -> Node | None:

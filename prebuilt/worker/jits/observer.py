@@ -20,7 +20,7 @@ from tinygrad.helpers import ContextVar
 from tinygrad.tensor import Tensor
 
 from prebuilt.storage import digests
-from prebuilt.worker import saved_jits
+from prebuilt.worker import onnx_guard, saved_jits
 from prebuilt.worker.jits import calls, notes
 from prebuilt.worker.jits.bindings import Bindings
 from prebuilt.worker.jits.seen import Capture, Fed, ModelRun, SeenCall, SeenJit, Settings
@@ -132,6 +132,7 @@ class Observer:
                 self._finish(self)
 
     def watch_models(self, module: Any) -> None:
+        onnx_guard.install(module)
         runner_class = module.OnnxRunner
         initialise, call = runner_class.__init__, runner_class.__call__
 
