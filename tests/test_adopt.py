@@ -72,8 +72,10 @@ def test_a_releases_old_record_is_pinned_to_its_tinygrad(released, path):
     before = released.checks()["m"]
     assert "m adopted (no source)" in released.prebuilt("adopt", path)
     assert released.checks()["m"].items() > before.items()
+    assert "reused" in released.scons("--prebuilt=frozen")
     released.write(JIT, (released / JIT).read_text() + "# edited\n")
     assert "jit.py changed" in released.prebuilt("verify", status=1)
+    assert "jit.py changed" in released.refused()
 
 
 def test_a_damaged_release_is_not_pinned(released):
