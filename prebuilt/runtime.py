@@ -32,7 +32,8 @@ def load(path: files.StrPath, device: str | None = None) -> object:
         warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
     file = io.BytesIO(data)
     try:
-        target = record.target or pickles.survey(file)  # a command need not have named its device
+        # A block goes on the pickle's own device, which a command need not have named.
+        target = record.target or (pickles.survey(file) if pickles.opcodes_length(file) else "")
         return unpickling.Loader(file, target.partition(":")[0]).ready_to_run()
     except Exception as error:
         raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
@@ -63,7 +64,7 @@ def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
     first = _build_at(path)
     is_plain = first and (not first.record.target or os.path.basename(path) == f"{first.record.name}_metadata.pkl")
     selected = "" if is_plain else device or devices.chosen()
-    path, record = _choose(path, first, flags.target({"DEV": selected}))
+    path, record = first if first and is_plain else _choose(path, first, flags.target({"DEV": selected}))
     parts = _parts(_set_aside(path, record) or path)
     with files.open_parts(parts) as file:
         data = file.read(sum(map(os.path.getsize, parts)))

@@ -3,11 +3,13 @@
 import io
 import json
 import pickle
+import weakref
 
 import pytest
 from tinygrad import dtypes
 
 from prebuilt.storage import pickles
+from prebuilt.worker.unpickling import Loader
 
 SAVE = """
 import io, pickle, sys
@@ -74,6 +76,14 @@ def test_other_persistent_ids_are_refused_and_nothing_is_run(tmp_path):
     with pytest.raises(pickles.BrokenPickle, match=r"not named by \(size, dtype, offset\)"):
         pickles.survey(io.BytesIO(with_block([Writes()], b"")))
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_files_bytes_are_let_go_with_no_garbage_collection():
+    file = io.BytesIO(with_block([], b""))
+    alive = weakref.ref(file)
+    assert Loader(file).ready_to_run() == {"on": "QCOM", "weights": []}
+    del file
+    assert alive() is None
 
 
 @pytest.mark.parametrize("form", [pytest.param("whole", marks=pytest.mark.slow), "retargetable"])

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from prebuilt.storage import cache
-from prebuilt.worker import compat, hooks, lowering, observer
+from prebuilt.worker import buffer_numbers, compat, hooks, lowering, observer
 from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
@@ -20,6 +20,7 @@ def install() -> None:
         return
     compat.respell_flags(SETTINGS.tinygrad)
     hooks.pin_tinygrad(SETTINGS.tinygrad)
+    buffer_numbers.install()
     lowering.install()
     watching.install()
     if SETTINGS.stand_in:

@@ -24,13 +24,7 @@ class Loader(pickle.Unpickler):
         if length is None:
             super().__init__(file)
         else:
-            super().__init__(io.BytesIO(file.read(length)), buffers=self._out_of_band())
-
-    def _out_of_band(self) -> Iterator[pickle.PickleBuffer]:
-        for start, size in pickles.buffer_spans(self._file, self._data_start):
-            self._file.seek(start)
-            self._file.readinto(buffer := bytearray(size))  # type: ignore[attr-defined]
-            yield pickle.PickleBuffer(buffer)
+            super().__init__(io.BytesIO(file.read(length)), buffers=_out_of_band(file, self._data_start))
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -98,6 +92,14 @@ class DevicelessLoader(Loader):
 
         with Context(ALLOW_DEVICE_USAGE=0):
             return super().load()
+
+
+def _out_of_band(file: BinaryIO, data_start: int) -> Iterator[pickle.PickleBuffer]:
+    """Not a method: the cycle would keep the file's bytes alive in a daemon, which turns the collector off."""
+    for start, size in pickles.buffer_spans(file, data_start):
+        file.seek(start)
+        file.readinto(buffer := bytearray(size))  # type: ignore[attr-defined]
+        yield pickle.PickleBuffer(buffer)
 
 
 def captured_jits(value: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:

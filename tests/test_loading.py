@@ -1,0 +1,139 @@
+"""Several pickles in one process, and which device prebuilt.load takes."""
+
+import os
+
+import models
+import pytest
+
+from prebuilt.verify.load_check import child_to_load
+
+# Each pickle adds its offset. They differ in nothing else, so tinygrad numbers their buffers alike.
+COMPILE = """
+import pickle, sys
+import numpy as np
+from tinygrad import Tensor, TinyJit
+
+weights = Tensor(np.zeros(4, "f")).contiguous().realize()
+jits = [TinyJit(lambda x: (x + weights).realize()) for _ in range(2)]
+for jit in jits * 2:
+    jit(Tensor(np.zeros(4, "f")).realize())
+jits = [pickle.loads(pickle.dumps(jit)) for jit in jits]
+for path, offset in zip(sys.argv[1::2], sys.argv[2::2]):
+    weights.assign(Tensor(np.full(4, float(offset), "f"))).realize()
+    with open(path, "wb") as file:
+        pickle.dump(jits, file)
+"""
+DAEMON = """
+import pickle, sys
+import numpy as np
+if sys.argv[1] == "plain":
+    sys.modules["prebuilt"] = None
+    load = lambda path: pickle.load(open(path, "rb"))
+else:
+    from prebuilt import load
+from tinygrad import Tensor
+def tensors(value):
+    return [Tensor(np.full(4, value, "f")).realize() for _ in range(20)]
+before = tensors(-1)
+loaded = [load(path)[0] for path in sys.argv[2:]]
+after = tensors(-2)
+results = [jit(Tensor(np.full(4, index / 2, "f")).realize()) for index, jit in enumerate(loaded)]
+own = [tensor.numpy()[0].item() for tensor in before + after]
+print([result.numpy()[0].item() for result in results], own == [-1] * 20 + [-2] * 20)
+"""
+RULES = """
+twice = 'python3 $SOURCE ${TARGETS[0]} 10 ${TARGETS[1]} 20 && python3 $SOURCE ${TARGETS[2]} 30'
+env.PrebuiltCommand(['models/a.pkl', 'models/b.pkl', 'models/c.pkl'], 'compile.py', twice)
+"""
+SPY = """
+import sys, prebuilt
+from tinygrad import Device, device
+tried, open_device = set(), device._Device.__getitem__
+device._Device.__getitem__ = lambda self, name: (tried.add(name), open_device(self, name))[1]
+try:
+    prebuilt.load(sys.argv[1], device=(sys.argv[2:] or [None])[0])
+except prebuilt.IntegrityError as error:
+    print(error)
+print(sorted(tried - {"NPY", "PYTHON"}))
+"""
+
+
+def daemon(tree, how, names, **variables):
+    paths = [f"models/{name}.pkl" for name in names]
+    return tree.run(tree.python, "-c", DAEMON, how, *paths, DEV="CPU", CC=models.clang(tree), **variables)
+
+
+def test_the_pickles_of_one_command_keep_apart_under_plain_pickle_load(tree):
+    tree.write("compile.py", COMPILE)
+    tree.declare(RULES)
+    tree.scons()
+    assert daemon(tree, "plain", "abca") == "[10.0, 20.5, 31.0, 11.5] True\n"
+    assert daemon(tree, "prebuilt", "abca") == "[10.0, 20.5, 31.0, 11.5] True\n"
+
+
+@pytest.mark.slow
+def test_jits_that_a_script_passes_through_pickle_still_share_their_weights(tree):
+    tree.write("compile.py", COMPILE)
+    tree.declare(
+        "for n in 'ab': env.PrebuiltCommand(f'models/{n}.pkl', 'compile.py', 'python3 $SOURCE $TARGET 1234.5')"
+    )
+    tree.scons()
+    data = (tree / "models/a.pkl").read_bytes()
+    assert data.count(b"\0\x50\x9a\x44" * 4) == 1
+    assert data == (tree / "models/b.pkl").read_bytes()
+    assert "warning" not in tree.prebuilt("verify", "--load")
+
+
+@pytest.mark.slow
+def test_pickles_built_by_hand_collide_unless_prebuilt_loads_them(tree):
+    tree.write("compile.py", COMPILE)
+    for name, offset in (("a", 10), ("b", 20)):
+        tree.run(tree.python, "compile.py", f"{name}.bin", offset, DEV="CPU", CC=models.clang(tree))
+    tree.declare("for n in 'ab': env.PrebuiltCommand(f'models/{n}.pkl', f'{n}.bin', 'cp $SOURCE $TARGET')")
+    tree.scons()
+    assert daemon(tree, "plain", "aba") != "[10.0, 20.5, 11.0] True\n"
+    assert daemon(tree, "prebuilt", "aba") == "[10.0, 20.5, 11.0] True\n"
+    assert "under plain pickle.load, a.pkl would share buffers with b.pkl" in tree.prebuilt("verify", "--load")
+
+
+def spy(tree, *arguments, **variables):
+    return tree.run(tree.python, "-c", SPY, *arguments, PYTHONPATH="tinygrad_repo", **variables)
+
+
+def test_only_the_records_device_is_opened(built):
+    path = "models/m_tinygrad.pkl"
+    assert spy(built, path) == "['CPU']\n"
+    assert spy(built, path, DEV="USB+AMD:LLVM").endswith("(expected CPU, actual AMD:LLVM)\n[]\n")
+
+
+@pytest.mark.slow
+def test_with_no_dev_the_build_that_this_machine_runs_is_taken(crossed, built_original):
+    for name in os.listdir(built_original / "models"):
+        crossed.write(f"models/cpu/{name}", (built_original / "models" / name).read_bytes())
+    assert spy(crossed, "models/m_tinygrad.pkl") == "['CPU']\n"
+
+
+@pytest.mark.slow
+def test_with_no_dev_an_ir3_pickle_gets_its_renderer(crossed, monkeypatch):
+    """The emulator stands in for the GPU, as in a load check."""
+    monkeypatch.setenv("PREBUILT_CACHE", crossed.variables["PREBUILT_CACHE"])
+    with child_to_load(str(crossed / "models/m_tinygrad.pkl"), {}, str(crossed / "tinygrad_repo/tinygrad")) as child:
+        variables = child.environment.for_child(child.scratch) | {"PREBUILT_DEVICES": "QCOM"}
+        del variables["DEV"]
+        script = SPY + "print(type(Device['QCOM'].renderer).__name__)"
+        output = crossed.run(crossed.python, "-c", script, "models/m_tinygrad.pkl", **variables)
+    assert output.endswith("'QCOM']\nIR3Renderer\n") and "expected" not in output
+
+
+def test_a_selected_build_is_loaded_through_its_link(built):
+    (built / "models").rename(built / "mine")
+    (built / "models").mkdir()
+    (built / "models/m_tinygrad.pkl").symlink_to("../mine/m_tinygrad.pkl")
+    assert spy(built, "models/m_tinygrad.pkl") == "['CPU']\n"
+
+
+@pytest.mark.slow
+def test_the_wheels_clang_is_provided_where_there_is_none(built):
+    pytest.importorskip("ziglang")
+    bare = {"PATH": str(built.home), "PREBUILT_CACHE": str(built.home / "empty")}
+    assert spy(built, "models/m_tinygrad.pkl", **bare) == "['CPU']\n"
