@@ -1,20 +1,30 @@
-# For a fork: copy to .github/workflows/models.yml. It fails a change that leaves a pickle stale or unloadable.
-# It uses the copy that `prebuilt init --vendor` put in site_scons/, and needs no GPU.
+# For a fork: copy this to .github/workflows/models.yml, after `prebuilt init --write`.
+# It fails a change that leaves a device's pickle stale, missing or unloadable. It needs no GPU and builds nothing.
 name: models
 on: [push, pull_request]
 permissions:
   contents: read
+env:
+  PYTHONPATH: site_scons # the vendored copy
 jobs:
   verify:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 2 # in a pull request, HEAD^ is its base
           submodules: true
           lfs: true # leave out if only the ONNX files are in LFS and every record has been adopted
-          persist-credentials: false # the load check runs the pickles' code
+          persist-credentials: false # the SConscript and the pickles are the change's own code
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install numpy
-      - run: PYTHONPATH=site_scons python -m prebuilt verify --load
+      - name: Install
+        run: pip install numpy scons
+      - name: Say what changed
+        continue-on-error: true # it only informs; a first commit has no HEAD^
+        run: python -m prebuilt diff HEAD^ HEAD --markdown >> "$GITHUB_STEP_SUMMARY"
+      - name: Check that each rule has a fresh build
+        run: scons -Q -f site_scons/SConstruct.models prebuilt-verify
+      - name: Load each pickle
+        run: python -m prebuilt verify --load

@@ -1,16 +1,16 @@
 """The docs' commands run, and the reference leaves nothing out."""
 
-import pickle
+import json
 import re
 import shlex
-from types import SimpleNamespace
 
 import models
 import numpy as np
+import onnxruntime
 import pytest
 import servers
-from test_forks import MODELS, NAME, SCRIPT, old_signature, write_old_record
-from workspace import PROJECT, QCOM_FLAGS
+from test_forks import MODELS, NAME, SCRIPT, fork, old_signature, write_old_record  # noqa: F401
+from workspace import PROJECT
 
 from prebuilt.cli import main
 from prebuilt.records import flags
@@ -67,30 +67,56 @@ def test_remote_builds(reader, tmp_path):
 
 
 @pytest.mark.slow
-def test_migrating_and_the_workflow(tree):
-    """No device is here to make the fork's pickle, so it is an object with a captured JIT's interface."""
-    shapes = {"calib": ((1, 3), "f"), "input_img": ((1, 256), "B")}
-    described = [(SimpleNamespace(shape=shape), (), SimpleNamespace(fmt=fmt), "QCOM") for shape, fmt in shapes.values()]
-    captured = SimpleNamespace(expected_names=list(shapes), expected_input_info=described, jit_cache=[])
-    metadata = {
-        "output_slices": {},
-        "output_shapes": {},
-        "input_shapes": {k: shape for k, (shape, _) in shapes.items()},
-    }
-    tree.write(f"{MODELS}/{NAME}_tinygrad.pkl", pickle.dumps(SimpleNamespace(captured=captured)))
-    tree.write(f"{MODELS}/{NAME}_metadata.pkl", pickle.dumps(metadata))
-    tree.write(f"{MODELS}/{NAME}.onnx", models.small())
-    tree.real_tinygrad()
-    for script in ("tinygrad_repo/examples/openpilot/compile3.py", "selfdrive/modeld/get_model_metadata.py", SCRIPT):
-        tree.write(script, "raise SystemExit('nothing may be compiled')")
-    tree.write("SConstruct", "env = Environment(tools=[])\nSConscript('selfdrive/modeld/SConscript', 'env')")
-    write_old_record(tree, signature := old_signature(tree, QCOM_FLAGS))
-    tree.commit()
-    follow(tree, "migrating")
-    record = tree.checks(MODELS)[NAME]
+def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
+    pytest.importorskip("tinymesa", reason="needs the qcom extra")
+    modeld, variables = "openpilot/selfdrive/modeld", {"CC": models.clang(tree)}
+    tree.run(tree.python, PROJECT / "examples/fork/set_up.py", ".")
+    follow(tree, "migrating", **variables)
+    assert tree.git("status", "--porcelain") == "" and tree.compiled() == []
+    assert not re.search(r"models/(cpu/|[^/]*(pkl|json))", tree.git("ls-files"))
+    printed = tree.run(tree.python, "-m", "openpilot.selfdrive.modeld.dmonitoringmodeld", **variables)
+    session = onnxruntime.InferenceSession(tree / modeld / "models/dmonitoring_model.onnx")
+    (expected,) = session.run(None, {"input_img": np.full((1, 128), 100, np.uint8)})
+    np.testing.assert_allclose(json.loads(printed.removeprefix("awake")), expected[0, 6:], atol=1e-4)
+
+    clone = tree.clone()
+    assert "passed the load check" in run_workflow(clone) and not (clone / "build").exists()
+    assert "qcom/driving_tinygrad `: added" in (clone.home / "summary").read_text()
+    constants = clone / modeld / "constants.py"
+    constants.write_text(constants.read_text().replace("= 5", "= 10"))
+    assert "qcom/driving_tinygrad is stale" in run_workflow(clone, status=2)
+    clone.git("checkout", ".")
+    clone.git("rm", "-rq", f"{modeld}/models/qcom")
+    assert "qcom/driving_tinygrad is unrecorded" in run_workflow(clone, status=2)
+
+    tree.prebuilt("strip", "--all-onnx")
+    left = [path for path in (tree / modeld / "models").iterdir() if not path.name.startswith(".")]
+    assert len(left) == 8 and not any(path.is_symlink() or path.is_dir() or "onnx" in path.name for path in left)
+    assert '"DEV": "QCOM"' in (tree / modeld / "models/tg_input_devices.json").read_text()
+    assert tree.prebuilt("verify").count("OK, packaged") == 2
+
+
+def run_workflow(tree, status=0):
+    """Its commands, but for the one that installs."""
+    text = (PROJECT / "examples/github-actions.yml").read_text()
+    variables = dict(re.findall(r"^  ([A-Z]+): (\S+)", text, re.MULTILINE))
+    variables |= {"PATH": f"{servers.BIN}:{tree.variables['PATH']}", "GITHUB_STEP_SUMMARY": str(tree.home / "summary")}
+    return tree.run("bash", "-ec", "\n".join(re.findall("run: (?!pip)(.*)", text)), status=status, **variables)
+
+
+@pytest.mark.slow
+def test_taking_over_from_a_forks_check_script(fork):  # noqa: F811
+    """No device is here to make the fork's pickle, so it is for the CPU."""
+    fork.write(SCRIPT, "")
+    fork.write("selfdrive/modeld/SConscript", "flags = 'DEV=QCOM'")
+    fork.write("SConstruct", "env = Environment(tools=[])\nSConscript('selfdrive/modeld/SConscript', 'env')")
+    write_old_record(fork, signature := old_signature(fork, "DEV=CPU"))
+    fork.prebuilt("init", "--write", "--flags=DEV=CPU")
+    commands = next(body for _, body in blocks(PAGES["migrating"]) if "prebuilt_models.py.new" in body)
+    output = fork.run("bash", "-ec", commands, PATH=f"{servers.BIN}:{fork.variables['PATH']}")
+    record = fork.checks(MODELS)[NAME]
     assert (record["signature"], record["prebuilt"]["built"]["adopted"]) == (signature, "old record")
-    command = (PROJECT / "examples/github-actions.yml").read_text().rpartition("run: ")[2]
-    assert "passed the load check" in tree.run("bash", "-c", command, PATH=f"{servers.BIN}:{tree.variables['PATH']}")
+    assert "passed the load check" in output
 
 
 def test_commands_that_need_a_service_at_least_parse(monkeypatch):

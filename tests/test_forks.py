@@ -184,16 +184,16 @@ def test_the_replacement_scripts_names_can_be_patched(vector, monkeypatch):
 
 
 @pytest.mark.parametrize("prefix", ["", "openpilot/"])
-def test_the_lines_that_init_prints_work_from_a_vendored_copy_alone(vector, prefix):
+def test_what_init_writes_reuses_old_records_from_a_vendored_copy_alone(vector, prefix):
+    vector.write(SCRIPT, "")
     if prefix:
         (vector / prefix).mkdir()
         (vector / "selfdrive").rename(vector / prefix / "selfdrive")
     vector.write("prebuilt", "")  # openpilot's marker
-    printed = [line[4:] for line in vector.prebuilt("init", "--vendor").splitlines() if line.startswith("    ")]
-    vector.write(f"{prefix}selfdrive/modeld/SConscript", "\n".join(["Import('env')", *printed[:3]]))
     vector.write("SConstruct", f"env = Environment(tools=[])\nSConscript('{prefix}selfdrive/modeld/SConscript', 'env')")
     vector.commit()
-    vector.write(".gitignore", "\n".join(["*.pkl*", "prebuilt", *printed[3:]]))
+    vector.write(".gitignore", "*.pkl*\nprebuilt\n")
+    vector.prebuilt("init", "--write")
     kept = (f"{prefix}{MODELS}/{NAME}_tinygrad.pkl", "site_scons/prebuilt/records/recipe.py")
     vector.git("check-ignore", "--no-index", *kept, status=1)
 

@@ -113,7 +113,7 @@ def _syntax_fault(place: object, text: str, error: json.JSONDecodeError) -> Usag
         line = text.count("\n", 0, marker.start()) + 1
         return UsageError(
             f"{place}, line {line}: a merge conflict marker",
-            "resolve the conflict, keeping whole entries (for a check file, prebuilt merge does that)",
+            "for a check file, run prebuilt merge, which keeps records whole; resolve any other by hand",
         )
     if text.startswith("version https://git-lfs"):
         return UsageError(f"{place}, line 1: a Git LFS pointer", "run git lfs pull")

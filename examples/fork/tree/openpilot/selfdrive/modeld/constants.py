@@ -1,0 +1,3 @@
+class ModelConstants:
+    MODEL_RUN_FREQ = 20
+    MODEL_CONTEXT_FREQ = 5
