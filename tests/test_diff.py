@@ -51,12 +51,15 @@ def changes(output):
 
 
 def test_a_real_rebuild_between_revisions_a_tree_and_an_archive(scripted, diff):
+    scripted.write("helper.py", "VALUE = len(open('undeclared.txt').read())")
+    scripted.write("undeclared.txt", "a")
     scripted.scons()
     scripted.commit()
     scripted.prebuilt("package", "--out=../old.tar.gz")
     assert diff("HEAD") == diff("../old.tar.gz", "HEAD") == "records: 1 unchanged\n"
     size = (scripted / "models/warp.pkl").stat().st_size
     scripted.write("data.txt", "three")
+    scripted.write("undeclared.txt", "b")
     scripted.write("tinygrad_repo/tinygrad/engine/jit.py", "JIT = 2\n")
     scripted.declare(WARP % ", flags='BEAM=2', chunk=True")
     scripted.scons()
@@ -64,22 +67,37 @@ def test_a_real_rebuild_between_revisions_a_tree_and_an_archive(scripted, diff):
     found = changes(report := diff("HEAD^", "HEAD", "--json"))
     assert report == diff("../old.tar.gz", ".", "--json")
     assert found.pop(("flag", "BEAM")) == (None, "2") and found.pop(("size", "warp.pkl")) == (size, size + 2)
+    assert found.pop(("input", "undeclared.txt")) == (digests.sha256(b"a"), digests.sha256(b"b"))
     assert set(found) == {("input", "data.txt"), ("tinygrad file", "tinygrad/engine/jit.py"), ("output", "warp.pkl")}
 
 
 def test_figures_and_the_word_of_a_command_that_changed(tree, diff):
     command = "python3 compile.py --size 512x256 --skip %d --output m.pkl"
-    write_build(tree, b"x" * 2000, pilot=(0.004, 20.0), built=Built(kernels={"": 40}), command=command % 4)
+    write_build(
+        tree,
+        b"x" * 2000,
+        pilot=(0.004, 20.0),
+        built=Built(kernels={"": 40}, checkpoint="a/100", tinygrad_commit="a" * 40),
+        command=command % 4,
+    )
     files.split(tree / "models/m.pkl", 1500)
     tree.commit()
     for path in files.forms(tree / "models/m.pkl"):
         (tree / path).unlink()
-    write_build(tree, b"y" * 3000, pilot=(0.008, 18.5), built=Built(kernels={"": 42}), command=command % 5)
+    write_build(
+        tree,
+        b"y" * 3000,
+        pilot=(0.008, 18.5),
+        built=Built(kernels={"": 42}, checkpoint="b/400", tinygrad_commit="b" * 40),
+        command=command % 5,
+    )
     tree.write("models/m.pkl", pointer(b"y" * 3000))
     assert set(diff("HEAD").splitlines()) >= {
         "models/m: changed",
         "  setting command: ... --skip 4 ... -> ... --skip 5 ...",
         "  size m.pkl: 2,000 bytes -> 3,000 bytes",
+        "  checkpoint: a/100 -> b/400",
+        f"  tinygrad commit: {'a' * 12} -> {'b' * 12}",
         "  kernels: 40 -> 42",
         "  error plan: 0.004 -> 0.008",
         "  step time median: 20 ms -> 18.5 ms",

@@ -246,6 +246,22 @@ def test_the_merge_driver_joins_records_by_model(scripted, theirs):
     scripted.prebuilt("verify")
 
 
+def test_a_conflict_names_prebuilt_merge_which_mends_it(scripted):
+    scripted.declare(
+        "env.PrebuiltCommand(f'models/{ARGUMENTS[\"name\"]}.pkl', 'compile.py', 'python3 $SOURCE $TARGET')"
+    )
+    scripted.commit()
+    for name in "ab":
+        scripted.git("switch", "-qc", name, "main")
+        scripted.scons(f"name={name}")
+        scripted.commit()
+    assert "git has no prebuilt_check.json in conflict" in scripted.prebuilt("merge", status=2)
+    scripted.git("merge", "a", status=1)
+    assert "run prebuilt merge" in scripted.prebuilt("verify", status=2)
+    assert "merged ../models/prebuilt_check.json" in scripted.prebuilt("merge", cwd="tinygrad_repo")
+    assert scripted.prebuilt("verify").count(": OK") == 2
+
+
 def test_init_proposes_no_model_for_an_int8_record(vector):
     recipe = {"outputs": ["m_int8.onnx"], "quantize": {"version": 1}}
     entry = record.new("m_quantize", recipe, {"m_int8.onnx": "1" * 64}, Built(), record.Layout(".")).entry()

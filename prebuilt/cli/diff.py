@@ -120,7 +120,7 @@ def _shown(part: Part, value: Value | None) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return printable(value[:12] if part in (*_DIGESTS, Part.TINYGRAD_COMMIT) else value or '""')
+        return printable(value[:12] if re.fullmatch("[0-9a-f]{40,64}", value) else value or '""')
     return {Part.SIZE: "{:,} bytes", Part.STEP_TIME: "{:.4g} ms", Part.ERROR: "{:.3g}"}.get(part, "{}").format(value)
 
 

@@ -1,27 +1,72 @@
-"""A git merge driver for prebuilt_check.json, which joins whole records by name.
+"""Merge prebuilt_check.json by whole records. With no arguments, redo each one that git left in conflict.
+
+With three files it is a git merge driver. prebuilt init --write sets that up, as do these:
 
 git config merge.prebuilt.driver 'prebuilt merge %O %A %B'
 echo 'prebuilt_check.json merge=prebuilt' >> .gitattributes
 """
 
 import argparse
+import os
 
-from prebuilt.errors import PrebuiltError
-from prebuilt.records import listings
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.records import check_file, listings
+from prebuilt.release import git
 from prebuilt.storage import documents, durable
 from prebuilt.storage.documents import Json
 
 _ABSENT = object()
+_STAGES = ("1", "2", "3")  # git's names for the base, ours and theirs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("base", help="the common ancestor (%%O)")
-    parser.add_argument("ours", help="this branch's file, which receives the result (%%A)")
-    parser.add_argument("theirs", help="the other branch's file (%%B)")
+    parser.add_argument("base", nargs="?", help="the common ancestor (%%O)")
+    parser.add_argument("ours", nargs="?", help="this branch's file, which receives the result (%%A)")
+    parser.add_argument("theirs", nargs="?", help="the other branch's file (%%B)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sides = [_read(path) for path in (arguments.base, arguments.ours, arguments.theirs)]
+    if arguments.theirs:
+        paths = (arguments.base, arguments.ours, arguments.theirs)
+        conflicts = _merge([_parse(documents.read_bytes(path), path) for path in paths], arguments.ours)
+    elif arguments.base:
+        raise UsageError("merge takes three files, or none", "in a merge that has conflicts, run it with none")
+    else:
+        conflicts = []
+        for path, sides in _unmerged().items():
+            conflicts += _merge(sides, path)
+            print(f"merged {path}; git add it when you are done")
+    if conflicts:
+        raise PrebuiltError(
+            f"both branches changed {', '.join(conflicts)}, and this branch's record is kept",
+            "finish the other files, run scons, then git add what it writes",
+        )
+    return 0
+
+
+def _unmerged() -> dict[str, list[Json]]:
+    """The three sides of each check file that is in conflict, anywhere in the repository."""
+    listing = git.output(os.curdir, "ls-files", "--unmerged", "-z", f":(top,glob)**/{check_file.NAME}")
+    found: dict[str, list[Json]] = {}
+    for line in filter(None, os.fsdecode(listing).split("\0")):
+        facts, _, path = line.partition("\t")
+        _, blob, stage = facts.split()
+        side = _parse(git.output(os.curdir, "cat-file", "blob", blob), f":{stage}:{path}")
+        found.setdefault(path, [{}, {}, {}])[_STAGES.index(stage)] = side
+    if not found:
+        raise UsageError(
+            f"git has no {check_file.NAME} in conflict",
+            "if one was added with its markers, git checkout --merge it, or restore it from an earlier commit",
+        )
+    return found
+
+
+def _parse(data: bytes, place: str) -> Json:
+    return documents.parse(data, place) if data else {}  # git passes an empty base when both sides added the file
+
+
+def _merge(sides: list[Json], destination: str) -> list[str]:
+    """Returns the names of the records that both branches changed."""
     shares_listings = any(listings.TABLE in side for side in sides)  # format 1 stays so until a build writes
     base, ours, theirs = map(listings.expanded, sides) if shares_listings else sides
     merged, conflicts = {}, []
@@ -31,21 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
             conflicts.append(name)
         if (chosen := other if mine == was else mine) is not _ABSENT:
             merged[name] = chosen
-    durable.replace(
-        arguments.ours,
-        documents.readable(documents.render(listings.compacted(merged) if shares_listings else merged), arguments.ours),
-    )
-    if conflicts:
-        raise PrebuiltError(
-            f"both branches changed {', '.join(conflicts)}, and this branch's record is kept",
-            "finish the other files, run scons, then git add what it writes",
-        )
-    return 0
-
-
-def _read(path: str) -> Json:
-    data = documents.read_bytes(path)
-    return documents.parse(data, path) if data else {}  # git passes an empty base when both sides added the file
+    text = documents.render(listings.compacted(merged) if shares_listings else merged)
+    durable.replace(destination, documents.readable(text, destination))
+    return conflicts
 
 
 def _build(entry: object) -> object:

@@ -13,7 +13,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import agreement, receipts
 from prebuilt.records import check_file, recipe
 from prebuilt.records.record import AnyRecord, ReceiptKind, Record
-from prebuilt.storage import files
+from prebuilt.storage import digests, files
 
 Value = str | int | float
 
@@ -104,7 +104,13 @@ def _traits(record: AnyRecord, folder: str) -> Iterator[_Trait]:
         yield Part.OLD_SIGNATURE, "", record.signature
         return
     built = record.built
+    yield Part.CHECKPOINT, "", built.checkpoint or None
+    yield Part.TINYGRAD_COMMIT, "", built.tinygrad_commit or None
     yield from _each(Part.FLAG, record.recipe.get("flags", {}))
+    if seen := record.observed:
+        yield from _each(Part.INPUT, dict.fromkeys(seen.absent, "absent") | seen.entries())
+        yield Part.INPUT, "Value nodes", digests.sha256("".join(seen.values).encode()) if seen.values else None
+        yield Part.SETTING, "ignore", " ".join(seen.ignore) or None
     yield from _each(Part.INPUT, recipe.inputs(record.recipe))
     yield from _each(Part.TINYGRAD_FILE, recipe.tinygrad_files(record.recipe))
     for name, setting in recipe.without_digests(record.recipe).items():
