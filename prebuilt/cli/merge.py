@@ -11,8 +11,7 @@ import os
 
 from prebuilt.errors import PrebuiltError, UsageError
 from prebuilt.records import check_file, listings
-from prebuilt.release import git
-from prebuilt.storage import documents, durable
+from prebuilt.storage import documents, durable, git
 from prebuilt.storage.documents import Json
 
 _ABSENT = object()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError, UsageError
 from prebuilt.records import check_file
-from prebuilt.release import archive, contents, git
-from prebuilt.storage import documents, files
+from prebuilt.release import archive, contents
+from prebuilt.storage import documents, files, git
 
 _PLAIN_FILES = ("100644", "100755")
 

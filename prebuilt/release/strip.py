@@ -9,9 +9,9 @@ from prebuilt.children.console import Console
 from prebuilt.errors import UsageError
 from prebuilt.records import check_file, recipe
 from prebuilt.records.record import Record
-from prebuilt.release import git, selected
+from prebuilt.release import selected
 from prebuilt.scan.declaration import is_inside
-from prebuilt.storage import digests, files, replaced
+from prebuilt.storage import digests, files, git, replaced
 from prebuilt.verify.assess import Assessment
 
 _ONNX_SUFFIXES = (".onnx", ".onnx.data", ".onnx_data")

@@ -6,6 +6,9 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
 
+from prebuilt.errors import UsageError
+from prebuilt.storage.files import StrPath
+
 
 def _ask(folder: str, *arguments: str, given: Iterable[str] = ()) -> list[str]:
     if not shutil.which("git"):
@@ -52,3 +55,20 @@ def commit(checkout: str) -> str:
     """Empty unless the folder is a repository of its own."""
     is_repository = os.path.lexists(os.path.join(checkout, ".git"))
     return "".join(_ask(checkout, "rev-parse", "--verify", "--quiet", "HEAD")).strip() if is_repository else ""
+
+
+def output(folder: StrPath, *arguments: str) -> bytes:
+    """For a command that the user asked for, where a failure is theirs to know."""
+    result = subprocess.run(["git", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    if result.returncode:
+        raise UsageError(f"git {arguments[0]} failed: {result.stderr.decode(errors='replace').strip()}")
+    return result.stdout
+
+
+def succeeds(folder: StrPath, *arguments: str) -> bool:
+    """False also where there is no git, as in a release."""
+    try:
+        output(folder, *arguments)
+    except (UsageError, FileNotFoundError):
+        return False
+    return True

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from prebuilt.cli.init.own_files import VENDORED
 from prebuilt.records import check_file
-from prebuilt.release import git
-from prebuilt.storage import documents, durable
+from prebuilt.storage import documents, durable, git
 
 ATTRIBUTES = [f"{check_file.NAME} merge=prebuilt", "*.pkl* -text"]
 _HEADING = "# scons-prebuilt"

@@ -12,9 +12,8 @@ from prebuilt.errors import UsageError
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import check_file
 from prebuilt.records.record import LegacyRecord
-from prebuilt.release import git
 from prebuilt.scan import tinygrad_tree
-from prebuilt.storage import files
+from prebuilt.storage import files, git
 
 
 class Host:
