@@ -34,6 +34,8 @@ def step(queue, frame, gain):
     return result,
 gain = noise(1, device="NPY")
 jit = captured(step, lambda: ((noise(4, 4),), {"frame": noise(1, 4), "gain": gain}))
+if FAULT == "weight zeroed in place":
+    weight.assign(weight * (weight > 0)).realize()
 data = pickle.dumps({"metadata": {}, (1928, 1208): [pickle.loads(pickle.dumps(jit))]})
 if FAULT == "zeroed weight":
     values = weight.numpy().tobytes()

@@ -10,6 +10,7 @@ import urllib.parse
 import venv
 from pathlib import Path
 
+import host_scripts
 import models
 import pytest
 import servers
@@ -182,3 +183,19 @@ def test_a_script_gets_what_it_uses_there_and_no_other_untracked_file(request, r
     assert not any(path.read_bytes()[4:] == b"'secret.txt'" for path in (tmp_path / AWKWARD / "received").iterdir())
     tree.scons("--prebuilt=force")
     assert tree.state() == there
+
+
+@pytest.mark.slow
+def test_a_scripts_fused_model_is_replayed_qualified_and_timed_there(tree, device):
+    tree.real_tinygrad()
+    tree.write("make.py", host_scripts.FUSED)
+    tree.write("models/m.onnx", models.small())
+    tree.declare(
+        "env.PrebuiltCommand('models/driving.pkl', ['make.py', 'models/m.onnx'],"
+        " 'python3 $SOURCE $TARGET ${SOURCES[1]}', qualify='agreement')"
+    )
+    output = tree.scons(**device[1])
+    assert "replayed driving.pkl['policy']" in output and "running m.onnx on the samples" in output
+    assert "agrees with the reference on 16 synthetic samples" in tree.prebuilt("verify")
+    piloted = tree.prebuilt("qualify", "--budget-ms=1e6", f"--on={device[1]['PREBUILT_ON']}", status=1, **device[1])
+    assert piloted.count("sending") == 3 and "step time in ms" in piloted

@@ -51,7 +51,7 @@ def test_a_fused_model_goes_from_agreement_through_pilots_to_production(fused):
     assert "production needs agreement" in package(1)
     fused.declare(COMMAND % AGREEMENT)
     assert "driving qualified and recorded" in fused.scons()
-    assert "agrees with the reference on 30 real samples" in fused.prebuilt("verify")
+    assert "its ONNX model agrees with the reference on 30 real samples" in fused.prebuilt("verify")
     assert receipt(fused)["compared"] == {"models/m.onnx": "the script's OnnxRunner, tied to the saved JIT by replay"}
     assert receipt(fused)["slices"].keys() == {"probability", "features", "outputs"}
     assert "production needs a passing pilot" in package(1)
@@ -64,6 +64,15 @@ def test_a_fused_model_goes_from_agreement_through_pilots_to_production(fused):
     ).communicate()  # its result depends on this machine's load
     assert len(receipt(fused, "pilot")["baseline"]["milliseconds"]) == 30
     assert (fused / "models/driving.pkl").read_bytes() == pickle
+
+
+def test_a_record_from_before_replay_can_be_qualified_but_is_not_for_production(fused):
+    checks = check_file.in_folder(fused / "models")
+    record = checks.get("driving")
+    older = record._replace(built=record.built._replace(checks=("outputs whole",), models={}))
+    fused.write("models/prebuilt_check.json", checks.with_record(older))
+    assert "agrees on 16 synthetic samples" in fused.prebuilt("qualify", "models/m.onnx")
+    assert "driving.pkl was never replayed" in fused.prebuilt("package", "--production", "--out=r.tar.gz", status=1)
 
 
 def test_a_script_that_damages_its_model_passes_replay_and_fails_agreement(fused):

@@ -10,7 +10,7 @@ from prebuilt.records import check_file
 from prebuilt.tasks.measuring import Input
 from prebuilt.worker.jits import values
 
-COMMAND = "env.PrebuiltCommand('models/step.pkl', ['make.py', 'fault.txt'], %r)"
+COMMAND = "env.PrebuiltCommand('models/step.pkl', ['make.py', %r], %r)"
 PLACE = "step.pkl[(1928, 1208)][0]"
 
 
@@ -18,10 +18,10 @@ def built_of(tree):
     return check_file.in_folder(tree / "models").get("step").built
 
 
-def declare(tree, script, command="python3 $SOURCE $TARGET"):
+def declare(tree, script, command="python3 $SOURCE $TARGET", source="fault.txt"):
     tree.write("make.py", script)
     tree.write("fault.txt", "none")
-    tree.declare(COMMAND % command)
+    tree.declare(COMMAND % (source, command))
     return tree
 
 
@@ -48,6 +48,7 @@ def test_a_right_jit_is_recorded_as_replayed(queue):
         ("zeroed weight", "its result[0] is up to"),
         ("frozen input", "its result[0] is up to"),
         ("wrong state update", "its argument 0 is up to"),
+        pytest.param("weight zeroed in place", "what it did when it was captured", marks=pytest.mark.slow),
         pytest.param("NaN", "gives nothing but NaN as its result[0]", marks=pytest.mark.slow),
     ],
 )
@@ -112,6 +113,25 @@ child.join()
 
 
 @pytest.mark.slow
+def test_observing_keeps_no_result_of_a_dropped_model_alive(tree):
+    """On early tinygrads, the JIT that a script loads back to test it would return that result."""
+    script = """
+import gc, weakref
+from tinygrad.nn.onnx import OnnxRunner
+def make():
+    runner = OnnxRunner("m.onnx")
+    jit = captured(lambda x: runner({"x": x})["y"], lambda: ((noise(1, 4),), {}))
+    save(jit)
+    return weakref.ref(jit.captured.ret)
+result = make()
+gc.collect()
+assert result() is None
+"""
+    tree.write("m.onnx", models.graph([("Tanh", "x", "y")], {"x": (1, [1, 4])}, {"y": (1, [1, 4])}))
+    assert "replayed step.pkl" in declare(tree, host_scripts.PRELUDE + script, source="m.onnx").scons()
+
+
+@pytest.mark.slow
 def test_what_cannot_be_checked_is_named_and_builds_but_is_not_for_production(queue):
     queue.write("foreign.pkl", (queue / "models/step.pkl").read_bytes())
     script = """
@@ -126,8 +146,7 @@ size = Variable("size", 1, 8)
 jits["symbolic"] = captured(lambda x, n: x[:n].sum().realize(), lambda: ((noise(8), size.bind(3)), {}))
 save(jits | {"foreign": pickle.load(open("foreign.pkl", "rb"))[1928, 1208][0]})
 """
-    queue.write("make.py", host_scripts.PRELUDE + script)
-    queue.declare(COMMAND.replace("fault.txt", "foreign.pkl") % "python3 $SOURCE $TARGET")
+    declare(queue, host_scripts.PRELUDE + script, source="foreign.pkl")
     reasons = {
         "step.pkl['earlier']": "the script changed what its function computes, after the first call",
         "step.pkl['symbolic']": "it takes a symbolic variable",
@@ -149,9 +168,7 @@ k = lambda: Tensor(np.zeros(1, np.int64)).realize()
 save(captured(lambda **inputs: runner(inputs)["y"], lambda: ((), {"x": noise(4, 4), "k": k()})))
 """
     tree.write("m.onnx", models.offset_by_input())
-    declare(tree, host_scripts.PRELUDE + script).declare(
-        COMMAND.replace("fault.txt", "m.onnx") % "python3 $SOURCE $TARGET"
-    )
+    declare(tree, host_scripts.PRELUDE + script, source="m.onnx")
     assert "does not compute what its plain function does" in tree.scons(status=2)
 
 

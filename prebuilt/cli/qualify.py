@@ -7,12 +7,14 @@ import argparse
 import os
 from pathlib import Path
 
+from prebuilt import kinds
 from prebuilt.build import qualifying
 from prebuilt.children.console import Console
 from prebuilt.children.job import Host, Job
 from prebuilt.cli import options
 from prebuilt.cli.choosing import baseline_of, one_model
 from prebuilt.errors import PrebuiltError
+from prebuilt.kinds.command import CommandSpec
 from prebuilt.qualify import agreement, evidence, pilot, report
 from prebuilt.qualify.receipts import Receipt
 from prebuilt.qualify.trial import Subject, Trial
@@ -48,7 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
         record, executor = _usable(found), executor_for(arguments.on or EMULATOR)
         made_from = record.recipe if isinstance(record, Record) else found.facts.recipe
-        job = Job(declaration, made_from, found.package, staged, console, Host())
+        # A command may run again, and the shell's PYTHONPATH has to stand in for the SConscript's.
+        host = Host(os.environ) if isinstance(kinds.spec_of(made_from), CommandSpec) else Host()
+        job = Job(declaration, made_from, found.package, staged, console, host)
         if gpu := executor.absent_gpu(job):
             raise PrebuiltError(f"{declaration.label} runs only with a {gpu} GPU", "add --on ssh://comma@DEVICE")
         try:

@@ -26,6 +26,7 @@ class Summary(NamedTuple):
     samples: receipts.Samples
     thresholds: Thresholds
     ran_on: RanOn
+    is_of_runner: bool  # the figures are of a script's OnnxRunner
     result: pilot.Result
     faults: list[typed.Label]
     is_rehearsal: bool
@@ -39,9 +40,9 @@ class Evidence(NamedTuple):
         notes = []
         if summary := self.summaries.get(ReceiptKind.AGREEMENT):
             kind = "synthetic" if summary.samples.synthetic else "real"
-            notes.append(
-                f"agrees with the reference on {summary.samples.count} {kind} samples, run on {summary.ran_on.place}"
-            )
+            subject = "its ONNX model " if summary.is_of_runner else ""
+            samples = f"{summary.samples.count} {kind} samples"
+            notes.append(f"{subject}agrees with the reference on {samples}, run on {summary.ran_on.place}")
         if summary := self.summaries.get(ReceiptKind.PILOT):
             notes.append(f"pilot: {summary.result}")
         return notes
@@ -68,6 +69,7 @@ def summarise(path: str) -> Summary:
         receipt.samples,
         receipt.thresholds,
         receipt.ran_on,
+        receipts.Compared.RUNNER in receipt.compared.values(),
         result,
         faults,
         pilot.is_rehearsal(receipt),

@@ -60,12 +60,16 @@ class Call(NamedTuple):
         return self.mapped(lambda value: value if isinstance(value, Slot) else None)
 
     def run(self, function: Callable[..., Any], tensors: Sequence[Any]) -> dict[str, Any]:
-        """Every tensor that the function returns or could have changed, by a name for messages."""
         filled = self.mapped(lambda value: tensors[value.number] if isinstance(value, Slot) else value)
-        results = returned(function(*filled.args, **filled.kwargs))
-        if results:
-            Tensor.realize(*results.values())
-        return results | {f"argument {each.name}": tensor for each, tensor in zip(self.inputs, tensors, strict=True)}
+        result = function(*filled.args, **filled.kwargs)
+        if returned := _returned(result):
+            Tensor.realize(*returned.values())
+        return self.results(result, tensors)
+
+    def results(self, result: Any, tensors: Sequence[Any]) -> dict[str, Any]:
+        """Every tensor that the function returned or could have changed, by a name for messages."""
+        arguments = {f"argument {each.name}": tensor for each, tensor in zip(self.inputs, tensors, strict=True)}
+        return _returned(result) | arguments
 
     def tensors(self, buffers: Sequence[Any], expected: Sequence[Expected]) -> list[Any]:
         """New inputs from flat arrays. Early tinygrads expect none of those that are in containers."""
@@ -110,11 +114,11 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from value.items() if isinstance(value, dict) else enumerate(value)
 
 
-def returned(result: Any, name: str = "result") -> dict[str, Any]:
+def _returned(result: Any, name: str = "result") -> dict[str, Any]:
     if isinstance(result, Tensor):
         return {name: result}
     return {
-        place: tensor for key, item in _items(result) for place, tensor in returned(item, f"{name}[{key!r}]").items()
+        place: tensor for key, item in _items(result) for place, tensor in _returned(item, f"{name}[{key!r}]").items()
     }
 
 

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from prebuilt.tasks.jits import NOTE, ModelSeen
 from prebuilt.worker.jits import calls
 
-CHANGED = "the script changed what its function computes, after the first call"
-
 
 class Mark(NamedTuple):
     """Ties a saved JIT to its note. It leaves the weights out, so that damage to them cannot break the tie."""
@@ -30,7 +28,7 @@ class Note(NamedTuple):
     models: tuple[ModelSeen, ...]
     obstacle: str = ""  # why there are no cases
     call: calls.Call | None = None
-    own: Case | None = None  # a call that the script made
+    captured: Case | None = None  # the script's own capturing call
     cases: tuple[Case, ...] = ()  # on inputs that it was not captured with
     has_state: bool = False  # of its own, besides its arguments
     doubt: str = ""  # why a right pickle might not match the cases

@@ -21,7 +21,7 @@ from tinygrad.tensor import Tensor
 
 from prebuilt.storage import digests
 from prebuilt.worker import onnx_guard, saved_jits
-from prebuilt.worker.jits import calls, notes
+from prebuilt.worker.jits import calls, forgetting, notes
 from prebuilt.worker.jits.bindings import Bindings
 from prebuilt.worker.jits.seen import Capture, Fed, ModelRun, SeenCall, SeenJit, Settings
 
@@ -71,7 +71,7 @@ class Observer:
         def reading_arguments(*args: Any, **kwargs: Any) -> Any:
             with _noting_obstacles(seen if is_capture else None):
                 described, tensors = calls.describe(args, kwargs)
-                made.append(SeenCall(described, [calls.contents(tensor) for tensor in tensors], {}))
+                made.append((SeenCall(described, [calls.contents(tensor) for tensor in tensors], {}), tensors))
             given = _sources(kwargs)
             result = function(*args, **kwargs)
             if is_capture and not args and len(seen.models) == 1 and isinstance(result, Tensor):
@@ -85,15 +85,17 @@ class Observer:
         finally:
             jit.fxn, self._capturing = function, outer
         with _noting_obstacles(seen if is_capture else None):
+            for seen_call, tensors in made:
+                seen_call.results.update(_whole(seen_call.call.results(result, tensors)))
             if jit.captured is not None:
-                self._note_capture(seen, jit.captured, made[0] if made else None)
+                self._note_capture(seen, jit.captured, made[0][0] if made else None)
             elif made:
-                seen.first = made[0]._replace(results=_whole_results(result))
+                seen.first = made[0][0]
         return result
 
     def _note_capture(self, seen: SeenJit, captured: Any, call: SeenCall | None) -> None:
         self._by_capture[id(captured)] = seen
-        weakref.finalize(captured, self._by_capture.pop, id(captured)).atexit = False
+        weakref.finalize(captured, self._note_release, id(captured)).atexit = False
         seen.capture, seen.settings, seen.captured_at = call, _settings(), self.calls
         if call:
             self.captures.append(Capture(self.calls, code_of(seen.function), call.call.inputs))
@@ -101,8 +103,14 @@ class Observer:
         if any(each.variables for each in seen.expected):
             raise calls.Unrepeatable("an argument of it depends on a symbolic variable")
 
+    def _note_release(self, capture: int) -> None:
+        """Its models would have gone with it. We keep their weights alone."""
+        for run in self._by_capture.pop(capture).models:
+            forgetting.forget_results(run.runner)
+
     def _note_pickling(self, seen: SeenJit, captured: Any) -> None:
         seen.pickled_at = self.calls
+        seen.picklings += 1
         for bindings in seen.bindings:
             bindings.keep()
         if seen not in self.pickled:
@@ -192,8 +200,8 @@ def _sources(values: dict[str, Any]) -> dict[str, Any]:
     return {name: _source(value) for name, value in values.items()}
 
 
-def _whole_results(result: Any) -> dict[str, tuple[str, bytearray]]:
-    whole = {name: each for name, each in calls.returned(result).items() if each.dtype.fmt and calls.is_whole(each)}
+def _whole(tensors: dict[str, Any]) -> dict[str, tuple[str, bytearray]]:
+    whole = {name: each for name, each in tensors.items() if each.dtype.fmt and calls.is_whole(each)}
     return {name: (each.dtype.fmt, data) for name, each in whole.items() if (data := calls.contents(each))}
 
 

@@ -13,7 +13,7 @@ from tinygrad.tensor import all_tensors
 
 from prebuilt.tasks.jits import ModelSeen
 from prebuilt.worker import progress
-from prebuilt.worker.jits import calls, notes, values
+from prebuilt.worker.jits import calls, forgetting, notes, values
 from prebuilt.worker.jits.observer import Observer, code_of
 from prebuilt.worker.jits.seen import SeenCall, SeenJit
 
@@ -29,6 +29,8 @@ def write_notes(observer: Observer, folder: Path) -> None:
             note = note._replace(
                 doubt="it keeps state of its own, which other calls may have changed since it was saved"
             )
+        if keeps_state and note.captured:  # what one JIT changes, another may read
+            note = note._replace(captured=notes.Case(note.captured.inputs, {}))
         notes.write(folder, note)
 
 
@@ -53,10 +55,10 @@ def _note(seen: SeenJit, observer: Observer) -> notes.Note:
 
 
 def _was_reused(seen: SeenJit, observer: Observer) -> bool:
-    """Whether the script may have changed the function's objects, to make a later JIT of them."""
+    """Whether the script may have changed the function's objects, to make a later JIT or pickle of them."""
     assert seen.capture
     code, inputs = code_of(seen.function), seen.capture.call.inputs
-    return any(
+    return seen.picklings > 1 or any(
         later.at > seen.captured_at and (later.code is code or later.inputs == inputs) for later in observer.captures
     )
 
@@ -67,10 +69,10 @@ def _with_cases(note: notes.Note, function: "_Function", was_reused: bool) -> no
     if function.has_state:
         cases.append(function.on_new_inputs())
     elif was_reused and function.has_changed():
-        raise calls.Unrepeatable(notes.CHANGED)
+        raise calls.Unrepeatable("the script changed what its function computes, after the first call")
     return note._replace(
         call=function.call.portable(),
-        own=function.own,
+        captured=function.case_of(function.seen.capture),
         cases=tuple(cases),
         has_state=function.has_state,
         is_tuned=any(os.environ.get(name, "0") != "0" for name in ("JITBEAM", "IGNORE_JIT_FIRST_BEAM")),
@@ -82,10 +84,10 @@ class _Function:
         assert seen.capture
         self.seen, self.call, self.has_state = seen, seen.capture.call, False
         self.captured = list(map(values.flat, self.call.inputs, seen.capture.inputs))
-        self.own = self._case(seen.first) or self._case(seen.capture)
+        self.own = self.case_of(seen.first) or self.case_of(seen.capture)
         self.generator = np.random.default_rng(_SEED)
 
-    def _case(self, seen: SeenCall | None) -> notes.Case | None:
+    def case_of(self, seen: SeenCall | None) -> notes.Case | None:
         if not seen or seen.call.inputs != self.call.inputs or None in seen.inputs:
             return None
         results = {name: np.frombuffer(data, form) for name, (form, data) in seen.results.items()}
@@ -114,7 +116,7 @@ class _Function:
 
     def _run(self, inputs: list[Any]) -> dict[str, Any]:
         for model in self.seen.models:
-            forget_computed_constants(model.runner)
+            forgetting.forget_constants(model.runner)
         with self._noting_state():
             results = self.call.run(self.seen.function, self.call.tensors(inputs, self.seen.expected))
         return values.read(results)
@@ -139,10 +141,3 @@ class _Function:
         finally:
             for name, method in standard.items():
                 setattr(Tensor, name, method)
-
-
-def forget_computed_constants(runner: Any) -> None:
-    """A runner remembers an axis or an offset from its first call, and so would freeze an input just as the JIT has."""
-    remembered = getattr(runner, "_python_const_cache", {})
-    for name in remembered.keys() - getattr(runner, "const_names", set()):
-        del remembered[name]

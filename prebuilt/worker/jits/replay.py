@@ -116,7 +116,7 @@ def _hold_to(note: Note, place: Place, jit: Any) -> None:
             raise calls.Unrepeatable("it refused arguments like those that it was captured with") from error
 
     # A call on other tensors goes first, so that whatever the JIT wrongly keeps from call to call shows.
-    on_own = {} if note.has_state else run((note.own or note.cases[0]).inputs)
+    on_own = {} if note.has_state else run((note.captured or note.cases[0]).inputs)
     for case in note.cases:
         actual = run(case.inputs)
         if fault := values.difference(actual, case.expected, values.LOOSE if note.is_tuned else values.EXACT):
@@ -128,8 +128,11 @@ def _hold_to(note: Note, place: Place, jit: Any) -> None:
                 "check the script and the weights, and try FLOAT16=0 if it is set",
             )
         raise calls.Unrepeatable(f"its {empty[0]} is all NaN on inputs other than the script's")
-    if on_own and note.own and values.difference(on_own, note.own.expected, values.LOOSE):
-        raise calls.Unrepeatable(notes.CHANGED)
+    if on_own and note.captured and (fault := values.difference(on_own, note.captured.expected, values.EXACT)):
+        raise PrebuiltError(
+            f"{place} no longer computes what it did when it was captured: {fault}",
+            "find what changes its weights afterwards, and do that before the JIT's first call",
+        )
     for name, array in actual.items():
         if array.dtype.kind == "f" and (count := np.count_nonzero(np.isnan(array))):
             progress.notice(f"{place}: {count} values of its {name} are NaN, as its plain function's are")

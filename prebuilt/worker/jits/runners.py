@@ -16,7 +16,7 @@ from prebuilt.storage import typed
 from prebuilt.tasks.jits import MEASURED, ModelSamples, Rerun, RunnerMeasured
 from prebuilt.tasks.measuring import Input, Measured
 from prebuilt.worker import measuring, model, progress
-from prebuilt.worker.jits import references, values
+from prebuilt.worker.jits import forgetting, values
 from prebuilt.worker.jits.observer import Observer
 from prebuilt.worker.jits.second_opinion import Probed
 from prebuilt.worker.jits.seen import ModelRun
@@ -31,7 +31,7 @@ def probe(observer: Observer, notes: Path) -> None:
             for name, (shape, dtype, device) in run.inputs.items():
                 flat = values.other_than(Input(name, shape, math.prod(shape), dtype.fmt, device), None, generator)
                 feed[name] = flat.reshape(shape)
-            references.forget_computed_constants(run.runner)
+            forgetting.forget_constants(run.runner)
             with Context(**run.settings):
                 outputs = run.runner(
                     {name: Tensor(feed[name], device=run.inputs[name].device or None) for name in feed}
@@ -73,7 +73,7 @@ def _measured(run: ModelRun, samples: ModelSamples) -> Measured:
 
     prepared, jit = samples.prepared, TinyJit(compute, prune=True)
     first = rows.read(*prepared.inputs, 0)
-    references.forget_computed_constants(run.runner)
+    forgetting.forget_constants(run.runner)
     with Context(**run.settings):
         for _ in range(2):  # the second call captures
             jit(**model.as_tensors({name: first[name] for name in run.inputs}, dict.fromkeys(run.inputs, "NPY")))

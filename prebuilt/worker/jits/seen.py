@@ -51,4 +51,5 @@ class SeenJit:
     obstacle: str = ""  # why it cannot be checked
     captured_at: int = 0  # this and `pickled_at` count the calls of all JITs
     pickled_at: int = 0
+    picklings: int = 0
     marks: set[notes.Mark] = dataclasses.field(default_factory=set)
