@@ -1,9 +1,11 @@
 """Several pickles in one process, and which device prebuilt.load takes."""
 
 import os
+import subprocess
 
 import models
 import pytest
+import servers
 
 from prebuilt.verify.load_check import child_to_load
 
@@ -137,3 +139,19 @@ def test_the_wheels_clang_is_provided_where_there_is_none(built):
     pytest.importorskip("ziglang")
     bare = {"PATH": str(built.home), "PREBUILT_CACHE": str(built.home / "empty")}
     assert spy(built, "models/m_tinygrad.pkl", **bare) == "['CPU']\n"
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("version", ["0.11.0", "0.12.0", "0.13.0"])
+def test_an_older_tinygrad(tree, version):
+    install = [servers.BIN / "uv", "pip", "install", "--quiet", "--python", tree.python]
+    subprocess.run([*install, "--target", tree / "tinygrad_repo", f"tinygrad=={version}"], check=True)
+    # Before 0.13 a JIT that is loaded beside its original returns the original's result, with us or without.
+    tree.write("compile.py", COMPILE.replace("pickle.loads(pickle.dumps(jit))", "jit"))
+    tree.declare(RULES)
+    tree.scons()
+    for how in ("plain", "prebuilt"):
+        assert daemon(tree, how, "abca", PYTHONPATH="tinygrad_repo") == "[10.0, 20.5, 31.0, 11.5] True\n"
+    tree.write("usb/big.pkl", (tree / "models/a.pkl").read_bytes().replace(b"\x03CPU", b"\x03AMD"))
+    tree.prebuilt("adopt", "usb/big.pkl")
+    assert "its AMD GPU was not opened" in tree.prebuilt("verify", "--load", "usb")

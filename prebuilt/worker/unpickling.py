@@ -78,7 +78,7 @@ class DevicelessLoader(Loader):
         if module.startswith("tinygrad.") and name == "Buffer":
             return lambda device, size, dtype, *_: found(device, size, dtype)
         if module.startswith("tinygrad.") and name == "CompiledRunner":  # before 0.13
-            return lambda *_: found.__new__(found)
+            return functools.partial(_runner_without_driver, found)
         return found
 
     def persistent_load(self, pid: Any) -> Any:
@@ -92,6 +92,12 @@ class DevicelessLoader(Loader):
 
         with Context(ALLOW_DEVICE_USAGE=0):
             return super().load()
+
+
+def _runner_without_driver(runner_class: Any, program: Any, *_: Any) -> Any:
+    runner = runner_class.__new__(runner_class)
+    runner.p = program
+    return runner
 
 
 def _out_of_band(file: BinaryIO, data_start: int) -> Iterator[pickle.PickleBuffer]:
