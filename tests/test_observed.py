@@ -48,9 +48,14 @@ WAYS = {
     "a name in a file": ("python3 make.py `cat $$(cat which)` $TARGET", "sys.argv[1]", "d/x.txt"),
     "a shell glob": ("python3 make.py d/*.txt $TARGET", "sys.argv[1:-1]", "d/new.txt"),
     "a variable": ("true; f=x; cat d/$${f}.txt | python3 make.py $TARGET", "sys.stdin.read()", "d/x.txt"),
+    "a flag": (
+        "CFG=d/x.txt awk 'BEGIN { getline x < ENVIRON[\"CFG\"]; print x }' | python3 make.py $TARGET",
+        "sys.stdin.read()",
+        "d/x.txt",
+    ),
     "a loop": ("for f in x; do cat <d/$$f.txt; done | python3 make.py $TARGET", "sys.stdin.read()", "d/x.txt"),
     "cd": ("(cd d && cat x.txt) | python3 make.py $TARGET", "sys.stdin.read()", "d/x.txt"),
-    "a folder": ("grep -rh . d | sort | python3 make.py $TARGET", "sys.stdin.read()", "d/deep/y.txt"),
+    "a folder": ("grep -rh -e 1 -e 2 d | sort | python3 make.py $TARGET", "sys.stdin.read()", "d/deep/y.txt"),
     "a test": ("([ -f d/new.txt ] && echo yes) | python3 make.py $TARGET", "sys.stdin.read()", "d/new.txt"),
     "a shell script": ("sh tools/b.sh $TARGET", "sys.argv[1]", "tools/value.sh"),
     "PYTHONPATH": ("true && PYTHONPATH=lib python3 make.py $TARGET", "__import__('val' + 'ue').X", "lib/value.py"),
@@ -202,6 +207,14 @@ def test_depends_counts(tree):
     assert "which changed" in tree.prebuilt("verify", status=1)
 
 
+def test_depends_counts_for_an_adopted_pickle(tree):
+    tree.write("SConstruct", (lay_out(tree) / "SConstruct").read_text() + "\nenv.Depends(out, 'which')")
+    tree.write("models/m.pkl", pickle.dumps("by hand"))
+    tree.scons("--prebuilt-adopt")
+    tree.write("which", "edited")
+    assert "which changed" in tree.prebuilt("verify", status=1)
+
+
 def test_a_generated_file_that_was_read_is_made_first(tree):
     rule = (lay_out(tree, expression="open('made.txt').read()") / "SConstruct").read_text()
     tree.write("SConstruct", rule + "\nenv.Command('made.txt', 'd/x.txt', Copy('$TARGET', '$SOURCE'))")
@@ -278,3 +291,7 @@ def test_a_whole_input_beside_other_chunks_is_an_error(scripted):
     scripted.write("data.txt.chunkmanifest", "1")
     scripted.write("data.txt.chunk01of01", "old")
     assert "data.txt and the chunks that data.txt.chunkmanifest counts hold different bytes" in scripted.refused()
+
+
+def test_a_word_that_only_looks_like_a_python_is_none(tree):
+    assert lay_out(tree, f"grep -c python3 tools/b.sh && {PLAIN}").compiled() == ["m"]

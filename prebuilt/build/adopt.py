@@ -3,7 +3,7 @@
 import os
 
 from prebuilt import kinds, machine
-from prebuilt.build import obstacles, stood_in
+from prebuilt.build import obstacles, pinning, stood_in
 from prebuilt.children.child import ChildFailed
 from prebuilt.children.console import Console, Interrupted
 from prebuilt.children.job import Host, Job
@@ -39,8 +39,9 @@ def adopt(declaration: Declaration, known: Digests, console: Console) -> None:
                     raise PrebuiltError(f"it is {found.verdict.summary()}")
                 found = assess(without_source(declaration, declaration.outputs), Snapshot(known))
             record = _record_as_it_is(found, known)
+            job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Host())
+            record = record._replace(observed=pinning.pin_dependencies(job, known))
             if isinstance(spec := kinds.spec_of(record.recipe), ModelSpec) and not record.built.not_run:
-                job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Host())
                 record = record._replace(built=_run_against_onnx(job, spec, found, record.built))
         except PrebuiltError as error:
             raise PrebuiltError(f"{declaration.label} cannot be adopted: {error}") from None

@@ -30,11 +30,9 @@ class Chooser:
         self.spec = kinds.spec_of(found.facts.recipe)
         self.runs_a_script = isinstance(self.spec, CommandSpec) or bool(recipe.inputs(found.facts.recipe, Role.SCRIPT))
         depends, record = found.declaration.depends, found.record
-        self.key_is_not_enough = (
-            (has_twin and self.runs_a_script)
-            or self._knows_its_folder()
-            or bool(depends and (depends.names or depends.values))
-            or (isinstance(record, Record) and _uses_more(record.observed))
+        self.needs_rule = (has_twin and self.runs_a_script) or self._knows_its_folder()
+        self.needs_observations = bool(depends and (depends.names or depends.values)) or (
+            isinstance(record, Record) and _uses_more(record.observed)
         )
 
     def _knows_its_folder(self) -> bool:
@@ -46,11 +44,13 @@ class Chooser:
     def fits(self, candidate: Candidate) -> bool:
         declaration, seen = self.found.declaration, candidate.record.observed
         if candidate.rule and self.runs_a_script and candidate.rule != rule_of(declaration):
-            self.key_is_not_enough = True
+            self.needs_rule = True
+            return False
+        if self.needs_rule and not candidate.rule:
             return False
         if seen is None:
-            return not self.key_is_not_enough
-        self.key_is_not_enough |= _uses_more(seen)
+            return not self.needs_observations
+        self.needs_observations |= _uses_more(seen)
         try:
             now = look_again(declaration, seen, recipe.inputs(candidate.record.recipe), self.known)
         except (PrebuiltError, OSError):

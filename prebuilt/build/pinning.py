@@ -26,6 +26,14 @@ def pin(job: Job, known: Digests) -> Observed:
     return observed
 
 
+def pin_dependencies(job: Job, known: Digests) -> Observed | None:
+    """For outputs whose compile nobody watched: only what env.Depends names."""
+    depends = job.declaration.depends
+    if not depends or not (depends.names or depends.values):
+        return None
+    return _Pinner(job, known).observed(Sightings())
+
+
 def _notices(job: Job, sightings: Sightings, observed: Observed) -> Iterable[str]:
     for name in observed.unpinned:
         yield f"it uses {name}, which git ignores, so a change there rebuilds nothing; commit it, or add it to ignore="

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -80,7 +81,8 @@ def _reader(job: Job) -> Reader:
 def read_command(job: Job, command: str) -> None:
     """Before it runs: report what its text names, and have its programs report their arguments."""
     reader, environment = _reader(job), job.environment
-    reader.text(command, job.declaration.root)
+    assignments = (f"{name}={shlex.quote(value)}" for name, value in environment.flags.items())  # one may name a file
+    reader.text("\n".join([*assignments, command]), job.declaration.root)
     for words in reader.pythons:
         events.append(str(log_of(job)), Kind.RAN, job.declaration.root, *words)
     folder = Path(environment.python).parent

@@ -29,6 +29,8 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _LOOKS_LIKE_A_FILE = re.compile(r"[\w./][\w./+=-]*(\.[A-Za-z]\w*|/\w+)")
 _KEYWORDS = ("if", "then", "elif", "else", "do", "while", "until", "!", "{", "exec", "export", "local", "readonly")
 _READ_NOTHING = ("echo", "printf", "set", "true", ":", "dirname", "basename", "realpath", "readlink", "chmod", "git")
+_WRAPPERS = ("env", "taskset", "nice", "ionice", "chrt", "time", "timeout", "nohup", "stdbuf", "xargs", "flock", "uv")
+_TESTS = ("test", "[", "[[")
 _WRITE_ALL = ("tee", "rm", "rmdir", "mkdir")
 _WRITE_LAST = ("cp", "mv", "ln", "install")
 _MOST_VALUES = 256
@@ -59,7 +61,8 @@ class Reader:
                 values = self._expand("".join(shlex.split(token["word"])), folder, script)
                 if redirection:
                     self._redirect(redirection, values, folder)
-                words += [] if redirection else values
+                else:
+                    words += values
             redirection = token["redirection"] or ""
             if token["separator"]:
                 folder, words = self._command(words, folder), []
@@ -129,20 +132,23 @@ class Reader:
         for path in (path for word in written for path in self._paths(word, folder)):
             if not os.path.isdir(path):
                 self._note(Kind.WROTE, path)
-        is_native = not self._interpreter(words, folder, is_certain) and name not in ("test", "[", "[[")
+        is_native = not self._interpreter(words, folder, is_certain) and name not in _TESTS
         for word in (word for word in words[os.sep not in words[0] :] if word not in written):
-            counts_absent = name in ("test", "[", "[[") or (is_native and _LOOKS_LIKE_A_FILE.fullmatch(word))
+            counts_absent = name in _TESTS or (is_native and _LOOKS_LIKE_A_FILE.fullmatch(word))
             missing = Kind.MISSED if counts_absent and word in operands and word[:1] not in "]=!" else Kind.SOUGHT
             for value in {word, word.partition("=")[2], word[2:] if word.startswith("-") else word}:
                 for path in self._paths(value, folder):
-                    self._folder(path) if is_native and os.path.isdir(path) else self._file(path, missing)
+                    if is_native and os.path.isdir(path):
+                        self._folder(path)
+                    else:
+                        self._file(path, missing)
 
     def _interpreter(self, words: Sequence[str], folder: str, is_certain: bool) -> bool:
         """Follows a shell into its script. True where the words run one or a Python, which speak for themselves."""
-        for index, word in enumerate(words):
+        for index, word in enumerate(words if os.path.basename(words[0]) in _WRAPPERS else words[:1]):
             rest, before = list(words[index + 1 :]), words[:index]
             script = next((each for each in rest if not each.startswith("-")), "")
-            if PYTHON.fullmatch(word) and os.path.basename(words[0]) not in ("which", "command", "type", "test", "["):
+            if PYTHON.fullmatch(word):
                 moved = self._moved_path or any(each in ("-i", "-") or each.startswith("PATH=") for each in before)
                 if is_certain or moved or word not in ("python", "python3") or re.match(r"-\w*S", "".join(rest[:2])):
                     self.pythons.append([word, *rest])

@@ -81,7 +81,10 @@ def read(path: str) -> Receipt:
 def render(receipt: Receipt) -> bytes:
     """Each list of figures on one line."""
     text = documents.render(typed.to_json(receipt))
-    return re.sub(rb"\[\n[-+.,\senul0-9]*\]", lambda match: b"".join(match[0].split()), text)
+    place = f"the {receipt.kind} receipt of {receipt.samples.count} samples"
+    text = documents.readable(re.sub(rb"\[\n[-+.,\senul0-9]*\]", lambda match: b"".join(match[0].split()), text), place)
+    typed.parse(Receipt, documents.parse(text, place), place)
+    return text
 
 
 def pinned(record: Record, receipt: Receipt) -> Record:

@@ -132,7 +132,9 @@ def finish(folder: Path, manifest: Manifest) -> Manifest:
     manifest = manifest._replace(complete=True)
     if fault := sample_manifest.inconsistency(manifest):
         raise PrebuiltError(f"the set would be invalid: {fault}", "change the samples or what is expected of them")
-    durable.replace(folder / sample_manifest.NAME, documents.render(typed.to_json(manifest)))
+    document = typed.to_json(manifest)
+    typed.parse(Manifest, document, "the new set")  # what is written must open again
+    durable.replace(folder / sample_manifest.NAME, documents.readable(documents.render(document), "the new set"))
     return manifest
 
 

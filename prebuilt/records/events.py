@@ -4,9 +4,9 @@ An event is its kind and its fields, each ended by a NUL, then a mark. A shell's
 append keeps it whole among those of other processes.
 """
 
-import re
 import enum
 import os
+import re
 from typing import NamedTuple
 
 LOG = "events"  # in the stage

@@ -91,7 +91,7 @@ class Record(NamedTuple):
     layout: Layout
     qualification: Qualification | None = None
     receipts: Mapping[ReceiptKind, Pin] = {}
-    observed: Observed | None = None  # None where nobody watched the compile
+    observed: Observed | None = None  # None where nobody watched the compile, and env.Depends names nothing
 
     @property
     def target(self) -> str:

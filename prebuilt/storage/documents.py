@@ -11,7 +11,7 @@ from prebuilt.errors import PrebuiltError, UsageError
 Json = dict[str, Any]
 # Together these keep the worst document within 400 MB of memory. Small values cost far more than their text.
 MAX_BYTES = 16 << 20
-MAX_VALUES = 1_500_000
+MAX_VALUES = 750_000
 MAX_DEPTH = 32
 
 RESTORE = "mend it, or restore it from git"

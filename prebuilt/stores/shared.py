@@ -154,6 +154,8 @@ class Bounded:
             return False
 
     def put(self, name: str, source: Path) -> None:
+        if source.stat().st_size > MAX_BYTES:
+            raise Miss(f"an object is over the limit of {MAX_BYTES >> 30} GiB", "nobody could fetch it, so commit it")
         self._call("put", lambda: self.store.put(name, source), lambda: source.stat().st_size)
 
     def _call(self, kind: str, action: Callable[[], T], size: Callable[[], int]) -> T:

@@ -77,7 +77,8 @@ def _assess_file(path: str, digests: Digests, tinygrad: str | None) -> Tree:
     def names_it(found: Assessment) -> bool:
         declaration = found.declaration
         outputs = (os.path.join(declaration.folder, output) for output in declaration.outputs)
-        return wanted in (*outputs, *map(declaration.path, declaration.named))
+        observed = found.record.observed if isinstance(found.record, Record) else None
+        return wanted in (*outputs, *map(declaration.path, [*declaration.named, *(observed.files if observed else ())]))
 
     return tree._replace(assessments=list(filter(names_it, tree.assessments)))
 
