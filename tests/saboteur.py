@@ -9,7 +9,7 @@ import sys
 
 how, _, number = os.environ.get("FAULT", ":0").partition(":")
 left, root = int(number), os.getcwd()
-CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "flush")
+CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink", "flush")
 
 
 def strike(event, arguments):
@@ -17,7 +17,7 @@ def strike(event, arguments):
     is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     if not (is_write or event in CHANGES) or isinstance(arguments[0], int):
         return
-    path = os.path.abspath(arguments[0])
+    path = os.path.abspath(arguments[1] if event == "os.symlink" else arguments[0])
     if path.startswith(root) and ".sconsign" not in path and "__pycache__" not in path:
         left -= 1
         if left == 0:

@@ -1,5 +1,6 @@
 """Whatever happens to a tree, in whatever order, prebuilt-verify passes exactly when its pickle is of its inputs."""
 
+import contextlib
 import os
 import pickle
 
@@ -9,12 +10,26 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 from test_faults import SABOTAGE
 
+from prebuilt.storage import files
+
 INPUTS = {"models/m.onnx": "%d", "helper.py": "VALUE = %d\n", "tinygrad_repo/tinygrad/__init__.py": "VERSION = %d\n"}
 COMPILER = """
 import pickle, sys
 import helper, tinygrad
 pickle.dump([int(open(sys.argv[2]).read()), helper.VALUE, tinygrad.VERSION], open(sys.argv[1], "wb"))
 """
+
+
+def quick(orders):
+    return settings(
+        max_examples=int(os.environ.get("ORDERS", orders)),
+        stateful_step_count=14,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 @pytest.mark.slow
@@ -105,13 +120,80 @@ def test_any_order(new_tree):
         def the_check_tells_the_truth(self):
             assert (self.status("SCons", "prebuilt-verify") == 0) == self.is_true()
 
-    quick = settings(
-        max_examples=int(os.environ.get("ORDERS", 6)),
-        stateful_step_count=14,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(Tree, settings=quick)
+    run_state_machine_as_test(Tree, settings=quick(orders=6))
+
+
+SELECTING = """
+def build(folder, **keywords):
+    command = '(echo $$DEV; cat $SOURCE) > $TARGET'
+    return env.PrebuiltCommand(f'{folder}/m.bin', 'm.onnx', command, **keywords)
+car, pc = build('models/car', profile='qcom', chunk=True), build('models/pc', commit=False)
+env.PrebuiltSelect('models', [car, pc])
+"""
+
+
+@pytest.mark.slow
+def test_any_order_with_a_selection(new_tree):
+    class Tree(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.tree, self.is_stripped = new_tree().scripted(), False
+            self.tree.declare(SABOTAGE, SELECTING)
+            self.edit(0)
+            self.build("QCOM")
+
+        def status(self, *command, **variables):
+            with self.tree.start(self.tree.python, "-m", *command, **variables) as process:
+                assert "Traceback" not in process.communicate()[0]
+            return process.returncode
+
+        def read(self, name):
+            with contextlib.suppress(OSError), files.open_joined(self.tree / name) as file:
+                return file.read().decode().split()
+
+        def car_is_true(self):
+            return self.read("models/m.bin" if self.is_stripped else "models/car/m.bin") == ["QCOM", self.version]
+
+        @precondition(lambda self: not self.is_stripped)
+        @rule(version=st.integers(0, 1))
+        def edit(self, version):
+            self.version = str(version)
+            self.tree.write("m.onnx", self.version)
+
+        @rule(machine=st.sampled_from(["CPU", "QCOM"]))
+        def build(self, machine):
+            is_laptop = machine == "CPU" and (self.tree / ".git").exists()
+            before = is_laptop and self.tree.git("status", "--porcelain")
+            self.tree.scons(PREBUILT_DEVICES=machine)
+            assert self.read("models/m.bin") == ["QCOM" if self.is_stripped else machine, self.version]
+            assert not is_laptop or self.tree.git("status", "--porcelain") == before
+            self.tree.write("changed", os.urandom(8))
+            self.tree.commit()
+
+        @rule(machine=st.sampled_from(["CPU", "QCOM"]), at=st.integers(1, 40))
+        def crash(self, machine, at):
+            self.status("SCons", FAULT=f"kill:{at}", PREBUILT_DEVICES=machine)
+            self.status("prebuilt", "verify")
+
+        @precondition(lambda self: not self.is_stripped)
+        @rule(name=st.sampled_from(["pc/m.bin", "m.bin", "pc/prebuilt_check.json"]))
+        def lose(self, name):
+            (self.tree / "models" / name).unlink(missing_ok=True)
+
+        @rule()
+        def clone(self):
+            self.tree.write("changed", os.urandom(8))
+            self.tree.commit()
+            self.tree = self.tree.clone()
+
+        @rule()
+        def strip(self):
+            possible = self.car_is_true()
+            assert (self.status("prebuilt", "strip") == 0) == possible
+            self.is_stripped |= possible
+
+        @invariant()
+        def the_check_is_of_the_committed_build_alone(self):
+            assert (self.status("SCons", "prebuilt-verify") == 0) == self.car_is_true()
+
+    run_state_machine_as_test(Tree, settings=quick(orders=4))

@@ -12,7 +12,7 @@ from workspace import WARP
 from prebuilt.cli.main import main
 from prebuilt.records import record, stage
 from prebuilt.records.built import Built
-from prebuilt.storage import digests
+from prebuilt.storage import digests, files
 
 SABOTEUR = Path(__file__).with_name("saboteur.py")
 SABOTAGE = f"import runpy\nrunpy.run_path({str(SABOTEUR)!r})"
@@ -90,6 +90,65 @@ def test_a_fault_at_every_file_operation_of_an_unpack(scripted, new_tree, monkey
         if "STRUCK" not in output:
             break
     assert number > 20 and car.state() == states[1]
+
+
+SELECTION = """
+def pair(folder, source, **keywords):
+    targets = [f'{folder}/a.bin', f'{folder}/b.bin']
+    return env.PrebuiltCommand(targets, source, 'tee $TARGETS < $SOURCE', **keywords)
+if ARGUMENTS.get('unselected'):
+    pair('models', 'car.txt', profile='qcom', chunk=True)
+else:
+    car, pc = pair('models/car', 'car.txt', profile='qcom', chunk=True), pair('models/pc', 'pc.txt', commit=False)
+    env.PrebuiltSelect('models', [car, pc])
+"""
+SCONS, DEVICE = ("-m", "SCons", "-Q"), {"PREBUILT_DEVICES": "QCOM"}
+# What makes the tree, and then the command that is struck and its variables.
+SELECTING = {
+    "another build is chosen": (["unselected="], SCONS, {}),
+    "a build gets a folder of its own": (["unselected=1"], SCONS, DEVICE),
+    "strip": (["unselected="], (SABOTEUR, "strip"), {}),
+}
+
+
+def pair_in(folder):
+    """What a daemon reads there, of the files that it finds."""
+    paths = [path for path in (folder / "a.bin", folder / "b.bin") if files.exists(path)]
+    return [b"".join(Path(part).read_bytes() for part in files.parts(path)) for path in paths]
+
+
+@pytest.mark.parametrize("how", ["kill", "full"])
+@pytest.mark.parametrize("case", SELECTING)
+@pytest.mark.slow
+def test_a_fault_while_selecting_loses_nothing_and_mixes_nothing(tree, monkeypatch, case, how):
+    """It strikes every sixth operation, unless EVERY_FAULT is set."""
+    arguments, command, variables = SELECTING[case]
+    tree.scripted().write("car.txt", "car")
+    tree.write("pc.txt", "pc")
+    tree.declare(SABOTAGE, SELECTION)
+    if case != "a build gets a folder of its own":
+        tree.scons()
+    tree.scons(*arguments, **DEVICE)
+    if case == "strip":
+        (tree / "SConstruct").unlink()
+    shutil.copytree(tree.root, before := tree.home / "before", symlinks=True)
+    tree.run(tree.python, *command, **variables)
+    finished, step = tree.state(), 1 if os.environ.get("EVERY_FAULT") else 6
+    for number in itertools.count(1 + (step // 2 if how == "full" else 0), step):
+        shutil.rmtree(tree.root)
+        shutil.copytree(before, tree.root, symlinks=True)
+        shutil.rmtree(tree.home / "cache/store", ignore_errors=True)
+        with tree.start(tree.python, *command, FAULT=f"{how}:{number}", **variables) as process:
+            output = process.communicate()[0]
+        if "STRUCK" not in output:
+            break
+        assert "Traceback" not in output, output
+        assert verifies(tree, monkeypatch), f"{number}: {output}"
+        assert len(set(pair_in(tree / "models"))) <= 1
+        assert [b"car", b"car"] in (pair_in(tree / "models"), pair_in(tree / "models/car")), f"{number}: {output}"
+        assert "compiled" not in tree.run(tree.python, *command, **variables)
+        assert tree.state() == finished, f"{number}: {output}"
+    assert number > 6
 
 
 def test_files_are_flushed_before_the_journal_and_folders_before_the_record(tmp_path, monkeypatch):

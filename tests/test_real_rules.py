@@ -5,6 +5,7 @@ import pickle
 import shutil
 
 import pytest
+from test_remote import bare_python, device  # noqa: F401
 
 from prebuilt.storage import files
 from prebuilt.storage.chunking import chunkable
@@ -37,20 +38,31 @@ PAIR += "'tee $TARGETS < $SOURCE', chunk=True)"
 UPSTREAM_LAYOUT = ["m_metadata.pkl", "m_tinygrad.pkl.chunk01of01", "m_tinygrad.pkl.chunkmanifest"]
 
 
-def test_a_renamed_rule_builds_and_has_one_record_in_any_checkout(scripted):
+@pytest.fixture
+def fork(scripted):
     scripted.write("tinygrad_repo/examples/c.py", COMPILER)
     scripted.write("lib/far_helper.py", "VALUE = 1\n")
     scripted.write("metadata.py", METADATA)
     files.split(scripted.write("models/m.onnx", "weights"), 4)
     scripted.declare(FORK)
-    output = scripted.scons()
-    assert "[MODEL] models/m_tinygrad.pkl" in output and "taskset -c 4095 cannot be had here" in output
-    assert ".prebuilt-stage" in (scripted.home / "runs").read_text()
-    assert [name for name in scripted.listing() if ".pkl" in name] == UPSTREAM_LAYOUT
-    assert pickle.loads((scripted / "models/m_tinygrad.pkl.chunk01of01").read_bytes()) == ["2", 1]
-    scripted.commit()
+    return scripted
 
-    clone = scripted.clone()
+
+@pytest.mark.slow
+def test_a_renamed_rule_builds_on_a_device_that_lacks_its_cores(fork, device):  # noqa: F811
+    assert "taskset -c 4095 cannot be had here" in fork.scons("prebuilt", **device[1])
+    assert [name for name in fork.listing() if ".pkl" in name] == UPSTREAM_LAYOUT and fork.runs() == 0
+
+
+def test_a_renamed_rule_builds_and_has_one_record_in_any_checkout(fork):
+    output = fork.scons()
+    assert "[MODEL] models/m_tinygrad.pkl" in output and "taskset -c 4095 cannot be had here" in output
+    assert ".prebuilt-stage" in (fork.home / "runs").read_text()
+    assert [name for name in fork.listing() if ".pkl" in name] == UPSTREAM_LAYOUT
+    assert pickle.loads((fork / "models/m_tinygrad.pkl.chunk01of01").read_bytes()) == ["2", 1]
+    fork.commit()
+
+    clone = fork.clone()
     clone.write("tinygrad_repo/README.md", "reworded")
     files.split(clone.write("models/m.onnx", "weights"), 7)
     for old in ("01of02", "02of02"):

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import re
 
+import models
 import pytest
 from test_verdicts import AS_A_DEVICE
 
@@ -20,6 +22,8 @@ device = build('models/car', profile='qcom', chunk=True)
 pc = build('models/pc', flags=ARGUMENTS.get('flags'), commit=False)
 chosen = env.PrebuiltSelect('models', [device, pc])
 """
+RELEASED = ["m.pkl.chunk01of01", "m.pkl.chunkmanifest", "prebuilt_check.json"]
+RELEASED += ["warp.pkl.chunk01of01", "warp.pkl.chunkmanifest"]
 
 
 def selected(tree, name="m.pkl"):
@@ -76,14 +80,47 @@ def test_a_stale_or_damaged_local_build_is_nobodys_business_and_is_never_selecte
 
 
 @pytest.mark.slow
-def test_no_release_takes_a_local_build(laptop):
+def test_a_release_has_the_committed_build_where_the_daemons_look_and_no_local_one(laptop):
     laptop.declare(RULE, SELECT, "env.PrebuiltRelease('../a', [device, pc]), env.PrebuiltRelease('../b', chosen)")
     laptop.scons("..")
     laptop.prebuilt("package", "--out=../c")
-    assert [laptop.listing(f"../{release}/models") for release in "abc"] == [["car"]] * 3
+    assert [laptop.listing(f"../{release}/models") for release in "abc"] == [RELEASED] * 3
+    assert pickle.loads((laptop / "../c/models/m.pkl.chunk01of01").read_bytes())["device"] == "QCOM"
     assert "commit=False" in laptop.prebuilt("package", "models/pc", "--out=../d", status=1)
 
 
+@pytest.mark.parametrize("has_built", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_stripped_tree_holds_one_copy_where_the_daemons_look(laptop, has_built):
+    if has_built:
+        laptop.scons()
+    laptop.prebuilt("strip")
+    assert laptop.listing() == RELEASED
+    assert not any((laptop / "models" / name).is_symlink() for name in RELEASED)
+    stripped = laptop.state()
+    assert laptop.compiled(".", "prebuilt-verify") == []
+    assert laptop.state() == stripped and selected(laptop)["device"] == "QCOM"
+
+    laptop.git("checkout", ".")
+    laptop.scons()
+    assert (selected(laptop)["device"], changes(laptop)) == ("CPU", "")
+
+
+@pytest.mark.slow
+def test_prebuilt_load_takes_the_selected_paths(built):
+    built.declare(
+        "pc = env.PrebuiltModel('models/m.onnx', out_dir='models/own', commit=False, chunk=True)",
+        "env.PrebuiltSelect('models/run', [pc])",
+    )
+    built.scons()
+    load = "import prebuilt; print(*(type(prebuilt.load(f'models/run/m_{n}.pkl')) for n in ('tinygrad', 'metadata')))"
+    variables = {"PYTHONPATH": "tinygrad_repo", "CC": models.clang(built)}
+    assert re.search("TinyJit.*dict", built.run(built.python, "-c", load, **variables))
+    built.flip("models/own/m_tinygrad.pkl.chunk01of01")
+    with built.start(built.python, "-c", load, **variables) as daemon:
+        assert "is not the recorded file" in daemon.communicate()[0]
+
+
+@pytest.mark.slow
 def test_builds_committed_where_the_daemons_look_move_without_a_compile(scripted):
     scripted.write("m.onnx", "one")
     scripted.declare(RULE, "build('models', profile='qcom')")

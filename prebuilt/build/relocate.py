@@ -10,16 +10,20 @@ from prebuilt.records.record import AnyRecord, Record
 from prebuilt.storage import files, gitignore, links
 
 
+def moved(record: Record, source: str, destination: str) -> Record:
+    root = os.path.relpath(os.path.join(source, record.layout.root), destination)
+    return record._replace(layout=record.layout._replace(root=root))
+
+
 def move(record: Record, source: str, destination: str, console: Console) -> None:
     """It is installed there before it is removed here, so a crash leaves two copies and never none."""
-    root = os.path.relpath(os.path.join(source, record.layout.root), destination)
     with stage.held(destination, record.name, console.pause) as staged:
         for name in record.pinned_files:
             for form in files.forms(os.path.join(source, name)):
                 shutil.copy(form, staged.out)
         links.remove(destination, record.outputs)
         gitignore.let_in(destination, record.pinned_files)
-        staged.install(record._replace(layout=record.layout._replace(root=root)), console.say)
+        staged.install(moved(record, source, destination), console.say)
     remove(record, source, console)
 
 

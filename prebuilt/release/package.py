@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from prebuilt import kinds
+from prebuilt.build import relocate
 from prebuilt.errors import PrebuiltError
 from prebuilt.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
 from prebuilt.records import check_file
@@ -20,7 +21,6 @@ from prebuilt.verify.assess import Assessment
 
 def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
     """Files keep their paths from `base`. Returns how many records it holds."""
-    selected.refuse_local(assessments)
     is_archive = out.name.endswith(ARCHIVE_SUFFIXES)
     if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
         raise PrebuiltError(f"{out} exists, and is not just an earlier release", "remove it, or name another")
@@ -61,15 +61,17 @@ def _is_replaceable(folder: Path) -> bool:
 def _fill(folder: Path, assessments: list[Assessment], base: str, chunk_over: int | None) -> dict[str, Record]:
     records = {}
     by_folder: dict[str, list[Record]] = {}
-    for found in assessments:
-        record, place = found.record, os.path.relpath(found.declaration.folder, base)
-        if not isinstance(record, Record) or not kinds.spec_of(record.recipe).is_shipped:
+    for record, home, destination in selected.places(assessments):
+        if not kinds.spec_of(record.recipe).is_shipped:
             continue
-        if not is_inside(place):
-            raise PrebuiltError(f"{found.declaration.folder} is outside {base}", "package a folder that holds it")
+        if not is_inside(os.path.relpath(home, base)):
+            raise PrebuiltError(f"{home} is outside {base}", "package a folder that holds it")
+        if not is_inside(os.path.relpath(destination, base)):
+            destination = home
+        record, place = relocate.moved(record, home, destination), os.path.relpath(destination, base)
         (folder / place).mkdir(parents=True, exist_ok=True)
         for name in record.pinned_files:
-            source, copy = os.path.join(found.declaration.folder, name), folder / place / name
+            source, copy = os.path.join(home, name), folder / place / name
             if chunk_over and name in chunkable(record.recipe["outputs"]) and files.size(source) > chunk_over:
                 files.join(files.parts(source), copy)
                 files.split(copy, min(chunk_over, files.CHUNK_BYTES))

@@ -1,25 +1,79 @@
-"""What a strip makes of PrebuiltSelect and commit=False: one copy of each build, where the daemons look."""
+"""What a release makes of PrebuiltSelect and commit=False: one copy of each build, where the daemons look."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 from prebuilt.build import relocate
 from prebuilt.children.console import Console
 from prebuilt.errors import PrebuiltError
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
-from prebuilt.scan.declaration import Declaration, as_recorded, is_inside
+from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import gitignore, links
 from prebuilt.verify.assess import Assessment
 
 
-def settle(assessments: list[Assessment], base: str, dry_run: bool, say: Callable[[str], None]) -> None:
-    """Moves the first committed build of each selection to the selected paths, and deletes this machine's builds.
+class Place(NamedTuple):
+    """A build, with its folder in this tree and its folder in a release."""
 
-    `assessments` have passed the gate. Run again after a crash, it finishes.
-    """
+    record: Record
+    source: str
+    destination: str
+
+
+def places(assessments: list[Assessment]) -> list[Place]:
+    """No scons runs in a release, so there the first committed build of each selection lies at the selected paths."""
     refuse_local(assessments)
-    moves, console = list(_moves(assessments, base)), Console()
+    builds = [(found.record, found.declaration.folder) for found in assessments if isinstance(found.record, Record)]
+    wanted = [Place(record, folder, _selected_folder(record, folder) or folder) for record, folder in builds]
+    placed: list[Place] = []
+    holders: dict[tuple[str, str], Place] = {}  # of each file's and each record's name, by folder
+    for place in sorted(wanted, key=_precedence):
+        record, source, destination = place
+        names = [(destination, name) for name in (*record.outputs, f"{check_file.NAME}/{record.name}")]
+        rival = next((holders[name] for name in names if name in holders), None)
+        if not rival or not record.layout.placement.selected_in:
+            holders |= dict.fromkeys(names, place)
+            placed.append(place)
+        elif not rival.record.layout.placement.selected_in:
+            raise PrebuiltError(
+                f"{_shown(source, record)} is selected where {_shown(rival.source, rival.record)} is recorded",
+                "rename one of them, or delete that record and its files",
+            )
+        elif source != destination:
+            placed.append(place._replace(destination=source))
+    return placed
+
+
+def refuse_local(assessments: list[Assessment]) -> None:
+    if local := [found.declaration.label for found in assessments if found.declaration.is_local]:
+        raise PrebuiltError(f"{local[0]} is declared commit=False, so no release takes it", "name another folder")
+
+
+def _precedence(place: Place) -> tuple[bool, int, bool]:
+    """Of two copies that a crash left, the one that has yet to move comes first."""
+    placement = place.record.layout.placement
+    return bool(placement.selected_in), placement.rank, place.source == place.destination
+
+
+def _selected_folder(record: Record, folder: str) -> str:
+    name = record.layout.placement.selected_in
+    return name and os.path.normpath(os.path.join(folder, record.layout.root, name))
+
+
+def settle(assessments: list[Assessment], base: str, dry_run: bool, say: Callable[[str], None]) -> None:
+    """Moves builds that have passed the gate to their places, and deletes this machine's own.
+
+    Run again after a crash, it finishes.
+    """
+    moves, console = [place for place in places(assessments) if place.source != place.destination], Console()
+    for record, source, destination in moves:
+        if not is_inside(os.path.relpath(destination, base)):
+            raise PrebuiltError(
+                f"{_shown(source, record)} is selected into {os.path.relpath(destination)}",
+                "strip a folder that holds that too",
+            )
     for record, source, destination in moves:
         if not dry_run:
             relocate.move(record, source, destination, console)
@@ -32,51 +86,8 @@ def settle(assessments: list[Assessment], base: str, dry_run: bool, say: Callabl
                 say(f"{'would delete' if dry_run else 'deleted'} {_shown(folder, each)}, a build for this machine only")
 
 
-def refuse_local(assessments: list[Assessment]) -> None:
-    for found in assessments:
-        if isinstance(found.record, Record) and found.record.layout.placement.local:
-            raise PrebuiltError(
-                f"{found.declaration.label} is declared commit=False, so no release takes it",
-                "name a folder of committed builds",
-            )
-
-
-def _moves(assessments: list[Assessment], base: str) -> Iterator[tuple[Record, str, str]]:
-    selected = [
-        (found.record, found.declaration.folder, destination)
-        for found in assessments
-        if isinstance(found.record, Record) and (destination := _destination(found.declaration))
-    ]
-    taken: set[tuple[str, str]] = set()
-    # Of two copies that a crash left, the one that has yet to move comes first.
-    for record, source, destination in sorted(selected, key=lambda s: (s[0].layout.placement.rank, s[1] == s[2])):
-        paths = {(destination, name) for name in record.outputs}
-        if source != destination and not paths & taken:
-            _require_room(record, source, destination, base)
-            yield record, source, destination
-        taken |= paths
-
-
-def _destination(declaration: Declaration) -> str:
-    placement = declaration.placement
-    return declaration.path(placement.selected_in) if placement and placement.selected_in else ""
-
-
-def _require_room(record: Record, source: str, destination: str, base: str) -> None:
-    place = os.path.relpath(destination)
-    if not is_inside(os.path.relpath(destination, base)):
-        raise PrebuiltError(f"{_shown(source, record)} is selected into {place}", "strip a folder that holds that too")
-    for other in check_file.in_folder(destination).records():
-        is_its_copy = other.name == record.name and isinstance(other, Record) and other.layout.placement.selected_in
-        if not is_its_copy and (other.name == record.name or other.outputs.keys() & record.outputs.keys()):
-            raise PrebuiltError(
-                f"{_shown(source, record)} cannot move to {place}, where {other.name} is recorded",
-                "rename one of them, or delete that record and its files",
-            )
-
-
 def delete(record: Record, folder: str, console: Console) -> None:
-    destination = _destination(as_recorded(folder, record))
+    destination = _selected_folder(record, folder)
     if os.path.isdir(destination):
         links.remove(destination, record.outputs)
         gitignore.let_in(destination, record.outputs)
