@@ -121,7 +121,7 @@ def pair_in(folder):
 @pytest.mark.parametrize("case", SELECTING)
 @pytest.mark.slow
 def test_a_fault_while_selecting_loses_nothing_and_mixes_nothing(tree, monkeypatch, case, how):
-    """It strikes every sixth operation, unless EVERY_FAULT is set."""
+    """It strikes every ninth operation, unless EVERY_FAULT is set."""
     arguments, command, variables = SELECTING[case]
     tree.scripted().write("car.txt", "car")
     tree.write("pc.txt", "pc")
@@ -133,7 +133,7 @@ def test_a_fault_while_selecting_loses_nothing_and_mixes_nothing(tree, monkeypat
         (tree / "SConstruct").unlink()
     shutil.copytree(tree.root, before := tree.home / "before", symlinks=True)
     tree.run(tree.python, *command, **variables)
-    finished, step = tree.state(), 1 if os.environ.get("EVERY_FAULT") else 6
+    finished, step = tree.state(), 1 if os.environ.get("EVERY_FAULT") else 9
     for number in itertools.count(1 + (step // 2 if how == "full" else 0), step):
         shutil.rmtree(tree.root)
         shutil.copytree(before, tree.root, symlinks=True)

@@ -26,9 +26,9 @@ def run(job: Job, command: str, in_place: bool) -> None:
         for marker, folder in places.items():
             if marker in command:
                 command = command.replace(marker, stack.enter_context(_plain_path(str(folder))))
+        observing.read_command(job, command)
         search = job.environment.variables["PATH"]
         command = cores.pinned(command, job.declaration.cores, job.stage.path / "bin", search)
-        observing.read_command(job, command)
         job.child.run("its command", ["/bin/sh", "-c", command], ended=str(job.stage.path / guard.ENDED))
 
 

@@ -78,7 +78,9 @@ def settle(assessments: list[Assessment], base: str, dry_run: bool, say: Callabl
         if not dry_run:
             relocate.move(record, source, destination, console)
         say(f"{'would move' if dry_run else 'moved'} {_shown(source, record)} to {os.path.relpath(destination)}")
-    for folder in map(os.path.dirname, check_file.find(base)):
+    for folder, names in list(check_file.walk(base)):
+        if names == [gitignore.NAME] and not dry_run:
+            gitignore.discard(folder)  # all that a crash left of a local build
         for each in check_file.in_folder(folder).records():
             if isinstance(each, Record) and each.layout.placement.local:
                 if not dry_run:

@@ -41,6 +41,12 @@ def let_in(folder: files.StrPath, names: Collection[str]) -> None:
             durable.replace(path, theirs + heading + kept if kept.strip() else theirs)
 
 
+def discard(folder: files.StrPath) -> None:
+    """Deletes the folder's .gitignore, if we made it."""
+    if Path(folder, NAME).read_bytes().splitlines()[:2] == [_HEADING, _ITSELF]:
+        Path(folder, NAME).unlink()
+
+
 def _patterns(names: Collection[str]) -> list[bytes]:
     escaped = (re.sub(r"[*?\[ ]", r"\\\g<0>", name) for name in sorted(set(names)))
     return [os.fsencode(f"/{name}{parts}") for name in escaped for parts in ("", ".chunk*")]
