@@ -133,6 +133,15 @@ def test_builds_committed_where_the_daemons_look_move_without_a_compile(scripted
     laptop.scons("prebuilt-verify")
 
 
+def test_a_laptop_builds_before_any_device_has_and_is_advised_once(scripted):
+    scripted.write("m.onnx", "one")
+    scripted.declare(RULE, SELECT)
+    output = scripted.scons()
+    assert (output.count("warning"), output.count("build it on a device"), output.count("emulator")) == (2, 1, 0)
+    assert selected(scripted)["device"] == "CPU"
+    assert "models/car/m is unrecorded" in scripted.scons("prebuilt-verify", status=2)
+
+
 def test_a_file_in_the_way_is_saved_and_one_for_another_machine_is_left(laptop):
     laptop.write("models/m.pkl", only_copy := pickle.dumps({"device": "QCOM", "made": "by hand"}))
     assert "models/m.pkl is built for QCOM" in laptop.scons(status=2)
@@ -141,6 +150,7 @@ def test_a_file_in_the_way_is_saved_and_one_for_another_machine_is_left(laptop):
     assert (laptop / saved).read_bytes() == only_copy and selected(laptop)["device"] == "CPU"
 
 
+@pytest.mark.slow
 def test_native_code_for_another_cpu_is_passed_over_and_not_rebuilt(scripted):
     scripted.write("m.onnx", "one")
     scripted.declare(

@@ -4,13 +4,12 @@ import contextlib
 import enum
 import functools
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prebuilt import machine
-from prebuilt.build import candidates, obstacles, pinning, provenance, qualifying
+from prebuilt.build import candidates, installing, obstacles, pinning, provenance, qualifying
 from prebuilt.build.executor import Executor
 from prebuilt.build.obstacles import UNTOUCHED
 from prebuilt.build.watch import Watch
@@ -19,8 +18,8 @@ from prebuilt.children.job import Host, Job
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.kinds import Spec
 from prebuilt.qualify import agreement, evidence, receipts
-from prebuilt.records import check_file, stage
 from prebuilt.records import record as records
+from prebuilt.records import stage
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, ReceiptKind, Record
 from prebuilt.records.stage import Stage
@@ -28,7 +27,7 @@ from prebuilt.records.verdict import State
 from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.observed import as_ignored
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.storage import cache, digests, files, gitignore
+from prebuilt.storage import cache, digests
 from prebuilt.storage.digests import Digests
 from prebuilt.stores import entries
 from prebuilt.stores.entries import Miss, Store
@@ -67,6 +66,9 @@ class _Origin(enum.StrEnum):
 class _Excused(PrebuiltError):
     """Not built, for a reason that should not stop a laptop from building the rest of the tree."""
 
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.cure}".rstrip()
+
 
 class Build:
     def __init__(
@@ -87,7 +89,8 @@ class Build:
             is_needed = not self.declaration.is_local and (self.options.mode is Mode.FROZEN or machine.is_device())
             if self.options.strict or is_needed:
                 raise
-            self.console.warn(f"warning: {excuse}")
+            self.console.warn(f"warning: {excuse.cause}")
+            self.console.advise(excuse.cure)
         finally:
             self.console.finished(self.name)
 
@@ -160,7 +163,7 @@ class Build:
         if isinstance(record, Record) and not record.signature and not found.facts.pointers:
             record = record._replace(signature=signature(self.declaration, self.known))
         watch.require_no_change()
-        self._install(record, staged)
+        installing.install(self.declaration, record, staged, self.console.say)
         self.console.say(f"{self.name} {origin} and recorded in {time.monotonic() - started:.1f} s")
 
     def _obtain(self, found: Assessment, staged: Stage, watch: Watch) -> tuple[_Origin, AnyRecord]:
@@ -168,23 +171,13 @@ class Build:
         if not self.forced and found.verdict.has_good_bytes:
             self.console.say(self._why(found))
             origin = _Origin.MENDED if found.verdict.state is State.UNTIDY else _Origin.QUALIFIED
-            return origin, self._restage(found, staged)
+            return origin, installing.restage(found, staged)
         if not self.forced and (fetched := self._fetch(found, staged)):
             return _Origin.FETCHED, fetched
         compiled = self._compile(found, staged)
         watch.require_no_change()
         self._keep(compiled, staged)  # before it is qualified: new thresholds then need no compile
         return _Origin.COMPILED, compiled
-
-    def _restage(self, found: Assessment, staged: Stage) -> AnyRecord:
-        assert found.record
-        for name, output in found.facts.outputs.items():
-            files.join(list(output.parts), staged.out / name)
-            shutil.copymode(output.parts[0], staged.out / name)
-        for name in found.record.pinned_files.keys() - found.record.outputs.keys():
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(os.path.join(self.declaration.folder, name), staged.out / name)
-        return found.record
 
     def _fetch(self, found: Assessment, staged: Stage) -> Record | None:
         fits = candidates.Chooser(found, self.options.has_twin, self.known).fits
@@ -235,7 +228,7 @@ class Build:
     def _job(self, found: Assessment, made_from: Recipe, staged: Stage) -> Iterator[Job]:
         job = Job(self.declaration, made_from, found.package, staged, self.console, self.options.host)
         if gpu := self.options.executor.absent_gpu(job):
-            raise _Excused(f"{self._why(found)}\n{obstacles.no_gpu(gpu)}")
+            raise _Excused(self._why(found), obstacles.no_gpu(gpu, is_recorded=bool(found.record)))
         if self._not_ready:
             raise _Excused(f"{self._why(found)}\n{self._not_ready}")
         try:
@@ -254,24 +247,6 @@ class Build:
         with contextlib.suppress(OSError, Miss):  # a full cache must not cost the build
             entries.local().push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
 
-    def _install(self, record: AnyRecord, staged: Stage) -> None:
-        for path in list(staged.out.iterdir()):
-            if path.name not in record.pinned_files:
-                path.rename(staged.path / f"extra-{path.name}")  # a script's by-product
-        self._require_staged(record, staged)
-        for name in self.declaration.chunked or ():
-            files.split(staged.out / name)
-        if isinstance(record, Record):
-            record = record._replace(layout=record.layout._replace(placement=self.declaration.layout().placement))
-        tell_git = gitignore.ignore if self.declaration.is_local else gitignore.let_in
-        tell_git(self.declaration.folder, [*record.pinned_files, check_file.NAME])
-        staged.install(record, self.console.say)
-
-    def _require_staged(self, record: AnyRecord, staged: Stage) -> None:
-        for name, digest in record.outputs.items():
-            if digests.of_bytes([staged.out / name]) != digest:
-                raise PrebuiltError(f"{self.name}: {name} changed while it was copied", "run scons again")
-
     def _push(self, store: Store, is_new: bool) -> None:
         """Also what was fresh already, if the store has no whole copy. Never what was only adopted."""
         with self._stage() as staged:
@@ -283,7 +258,7 @@ class Build:
                 fits = candidates.Chooser(found, self.options.has_twin, self.known).fits
                 if not is_new and store.fetch(record.name, record.recipe, fits, staged.out, staged.path):
                     return
-            self._require_staged(self._restage(found, staged), staged)
+            installing.require_staged(self.declaration, installing.restage(found, staged), staged)
             try:
                 store.push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
                 self.console.say(f"{self.name} pushed to {store.name}")

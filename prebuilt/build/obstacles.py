@@ -64,13 +64,12 @@ def require_whole_tree(found: Assessment) -> None:
             raise PrebuiltError(obstacle)
 
 
-def no_gpu(gpu: str) -> str:
-    lacking = f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"
-    on_device = "build it on a device: scons --prebuilt-on=ssh://comma@DEVICE"
-    if gpu != "QCOM":
-        return f"{lacking}\n{on_device}"
-    emulated = "if only its weights changed, rebuild it here: scons --prebuilt-on=emulator"
-    return f"{lacking}\n{emulated}\n{on_device}, or here with profile='qcom-ir3'"
+def no_gpu(gpu: str, is_recorded: bool) -> str:
+    lines = [f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"]
+    if gpu == "QCOM" and is_recorded:
+        lines.append("if only its weights changed, rebuild it here: scons --prebuilt-on=emulator")
+    cross = ", or here with profile='qcom-ir3'" if gpu == "QCOM" else ""
+    return "\n".join([*lines, f"build it on a device: scons --prebuilt-on=ssh://comma@DEVICE{cross}"])
 
 
 def not_ready(name: str, when: Callable[[], object]) -> str:

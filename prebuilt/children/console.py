@@ -25,6 +25,7 @@ class Console:
         self._phases: dict[str, str] = {}
         self._started: dict[str, float] = {}
         self._printed: dict[str, float] = {}
+        self._advised: set[str] = set()
 
     def say(self, text: str) -> None:
         if not self.quiet:
@@ -32,6 +33,13 @@ class Console:
 
     def warn(self, text: str) -> None:
         self._write(sys.stderr, text)
+
+    def advise(self, text: str) -> None:
+        """What follows a warning, unless it has followed an earlier one."""
+        with self._lock:
+            if text not in self._advised:
+                self._advised.add(text)
+                self.warn(text)
 
     def _write(self, stream: TextIO, text: str) -> None:
         with self._lock:

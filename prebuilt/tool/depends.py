@@ -18,7 +18,7 @@ from prebuilt.tool.scons import Environment, Node, Nodes
 def leaves(outputs: Nodes) -> list[Node]:
     """Files, folders and the SConscript's own Values; an alias stands for its members."""
     found: dict[Node, None] = {}
-    pending = [each for node in outputs for each in node.depends]
+    pending = [each for node in outputs for each in node.depends or ()]  # SCons drops them once it is built
     while pending:
         if (node := pending.pop()) not in found:
             found[node] = None

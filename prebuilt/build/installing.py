@@ -1,0 +1,47 @@
+"""A build's files on their way from the tree into a stage, and from a stage into the tree."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.records import check_file
+from prebuilt.records.record import AnyRecord, Record
+from prebuilt.records.stage import Stage
+from prebuilt.scan.declaration import Declaration
+from prebuilt.storage import digests, files, gitignore
+from prebuilt.verify.assess import Assessment
+
+
+def restage(found: Assessment, staged: Stage) -> AnyRecord:
+    """Copies the recorded files into the stage, each whole."""
+    assert found.record
+    for name, output in found.facts.outputs.items():
+        files.join(list(output.parts), staged.out / name)
+        shutil.copymode(output.parts[0], staged.out / name)
+    for name in found.record.pinned_files.keys() - found.record.outputs.keys():
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(os.path.join(found.declaration.folder, name), staged.out / name)
+    return found.record
+
+
+def install(declaration: Declaration, record: AnyRecord, staged: Stage, say: Callable[[str], None]) -> None:
+    """In the declared form, and in or out of git's sight as declared."""
+    for path in list(staged.out.iterdir()):
+        if path.name not in record.pinned_files:
+            path.rename(staged.path / f"extra-{path.name}")  # a script's by-product
+    require_staged(declaration, record, staged)
+    for name in declaration.chunked or ():
+        files.split(staged.out / name)
+    if isinstance(record, Record):
+        record = record._replace(layout=record.layout._replace(placement=declaration.layout().placement))
+    tell_git = gitignore.ignore if declaration.is_local else gitignore.let_in
+    tell_git(declaration.folder, [*record.pinned_files, check_file.NAME])
+    staged.install(record, say)
+
+
+def require_staged(declaration: Declaration, record: AnyRecord, staged: Stage) -> None:
+    for name, digest in record.outputs.items():
+        if digests.of_bytes([staged.out / name]) != digest:
+            raise PrebuiltError(f"{declaration.label}: {name} changed while it was copied", "run scons again")
