@@ -104,7 +104,7 @@ def test_the_worst_document_within_the_limits_is_read_and_rewritten_in_400_mb(sc
 def test_one_value_past_the_limit_is_refused_unparsed_and_never_written():
     data = b'{"a": [%s]}' % b",".join([b"0"] * documents.MAX_VALUES)
     for read in (documents.parse, documents.readable):
-        with pytest.raises(PrebuiltError, match="1,500,000 values"):
+        with pytest.raises(PrebuiltError, match="750,000 values"):
             read(data, "place")
 
 
