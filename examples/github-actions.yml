@@ -20,7 +20,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install
-        run: pip install numpy scons
+        run: pip install numpy scons tinymesa==25.2.7.2 # the last only for cross-compiled pickles
       - name: Say what changed
         continue-on-error: true # it only informs; a first commit has no HEAD^
         run: python -m prebuilt diff HEAD^ HEAD --markdown >> "$GITHUB_STEP_SUMMARY"
