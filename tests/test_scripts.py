@@ -4,6 +4,7 @@ import host_scripts
 import models
 import numpy as np
 import pytest
+import test_containers
 
 from prebuilt.children.replaying import holds_jit
 from prebuilt.records import check_file
@@ -96,6 +97,13 @@ import os; os._exit(0)
 """
     declare(tree, host_scripts.PRELUDE + TWO + ending, "python3 $SOURCE > $TARGET")
     assert "replayed step.pkl[0], step.pkl[1]" in tree.scons()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["compiled", "retargetable"])
+def test_a_pickle_with_persistent_ids_is_replayed(tree, form):
+    declare(tree, test_containers.SAVE, f"python3 $SOURCE $TARGET {form}")
+    assert "replayed step.pkl['run']" in tree.scons()
 
 
 @pytest.mark.slow
