@@ -53,6 +53,7 @@ def changes(output):
 def test_a_real_rebuild_between_revisions_a_tree_and_an_archive(scripted, diff):
     scripted.write("helper.py", "VALUE = len(open('undeclared.txt').read())")
     scripted.write("undeclared.txt", "a")
+    scripted.declare(WARP % "", WARP.replace("models/", "local/") % ", commit=False")
     scripted.scons()
     scripted.commit()
     scripted.prebuilt("package", "--out=../old.tar.gz")

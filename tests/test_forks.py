@@ -1,6 +1,7 @@
 """Sharing a tree with the forks' own prebuilt_models.py, and taking over from it."""
 
 import hashlib
+import json
 import os
 import pickle
 import shutil
@@ -214,8 +215,12 @@ def test_init_upgrades_its_own_files_and_keeps_the_users(vector):
     assert "MODEL_NAMES = ['a', 'b']" in (vector / f"{SCRIPT}.new").read_text()
     first = vector.state()
     (vector / "site_scons/prebuilt/legacy.py").unlink()
+    listing = json.loads((vector / "site_scons/prebuilt/vendored.json").read_text())
+    listing["files"]["since/removed.py"] = hashlib.sha256(b"").hexdigest()
+    vector.write("site_scons/prebuilt/vendored.json", json.dumps(listing))
+    vector.write("site_scons/prebuilt/since/removed.py", "")
     vector.prebuilt("init")
-    assert vector.state() == first
+    assert vector.state() == first and not (vector / "site_scons/prebuilt/since").exists()
 
     edited = vector.write(shim, (vector / shim).read_text() + "# mine\n").read_text()
     assert f"kept your {shim}" in vector.prebuilt("init")

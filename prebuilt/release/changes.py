@@ -67,10 +67,13 @@ _Trait = tuple[Part, str, Value | None]
 
 
 def read(root: Path) -> dict[Place, Traits]:
+    """Less the builds for one machine, which no revision or release has."""
     found = {}
     for path in check_file.find(str(root)):
         folder = os.path.dirname(path)
         for record in check_file.CheckFile(path).records():
+            if isinstance(record, Record) and record.layout.placement.local:
+                continue
             traits = {(part, name): value for part, name, value in _traits(record, folder) if value is not None}
             found[Place(os.path.relpath(folder or os.curdir, root), record.name)] = traits
     return found

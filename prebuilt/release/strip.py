@@ -55,12 +55,10 @@ def strip(kept: list[Assessment], dropped: list[Assessment], options: Options, c
     forms = [form for path in sorted(doomed) for form in files.forms(path)]
     for form in forms:
         if not os.path.islink(form) and not _git_has(form):
-            copy = (
-                ""
-                if options.dry_run
-                else f"; it is saved as {replaced.save_copy(Path(form), digests.of_bytes([form]))}"
-            )
-            console.warn(f"warning: git could not give {os.path.relpath(form)} back{copy}")
+            warning = f"warning: git could not give {os.path.relpath(form)} back"
+            if not options.dry_run:
+                warning += f"; it is saved as {replaced.save_copy(Path(form), digests.of_bytes([form]))}"
+            console.warn(warning)
     for each in dropped:
         assert isinstance(each.record, Record)
         if not options.dry_run:

@@ -1,5 +1,8 @@
 """The files that init keeps up to date. One that the user wrote or edited is never overwritten."""
 
+import contextlib
+import os
+import shutil
 import string
 from pathlib import Path
 
@@ -59,9 +62,17 @@ def vendor(root: Path) -> str:
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
             durable.replace(destination / name, (_PACKAGE / name).read_bytes())
     for name in present.keys() - wanted.keys():
-        (destination / name).unlink()
+        _remove(destination / name)
     durable.replace(destination / _LISTING, documents.render({"version": VERSION, "files": wanted}))
     return f"wrote {VENDORED} (scons-prebuilt {VERSION})"
+
+
+def _remove(path: Path) -> None:
+    """With its folder, if it was the last."""
+    path.unlink()
+    shutil.rmtree(path.with_name("__pycache__"), ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.removedirs(path.parent)
 
 
 def _sources(folder: Path) -> dict[str, str]:
