@@ -12,11 +12,17 @@ from test_faults import SABOTAGE
 
 from prebuilt.storage import files
 
-INPUTS = {"models/m.onnx": "%d", "helper.py": "VALUE = %d\n", "tinygrad_repo/tinygrad/__init__.py": "VERSION = %d\n"}
+INPUTS = {
+    "models/m.onnx": "%d",
+    "helper.py": "VALUE = %d\n",
+    "tinygrad_repo/tinygrad/__init__.py": "VERSION = %d\n",
+    "unlisted.txt": "%d",  # only observed, so its versions share a key
+}
 COMPILER = """
 import pickle, sys
 import helper, tinygrad
-pickle.dump([int(open(sys.argv[2]).read()), helper.VALUE, tinygrad.VERSION], open(sys.argv[1], "wb"))
+made = [int(open(sys.argv[2]).read()), helper.VALUE, tinygrad.VERSION, int(open("unlisted.txt").read())]
+pickle.dump(made, open(sys.argv[1], "wb"))
 """
 
 

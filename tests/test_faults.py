@@ -20,6 +20,8 @@ PAIR = "env.PrebuiltCommand(['models/a.bin', 'models/b.bin'], 'data.txt', 'tee %
 RULES = {
     "staged": PAIR % ("$TARGETS", "chunk=chunk"),
     "in place": PAIR % ("models/a.bin models/b.bin", "in_place=True"),
+    # Old and new have one key, and the check file has a listing of tinygrad.
+    "observed": "env.PrebuiltCommand(['models/a.bin', 'models/b.bin'], [], 'tee $TARGETS < data.txt', tinygrad='tg')",
 }
 
 
@@ -42,6 +44,7 @@ def verifies(tree, monkeypatch, *arguments):
 def test_a_fault_at_every_file_operation_of_a_build(tree, monkeypatch, rule, how):
     """The staged build also changes the outputs' form, so that there are files to remove."""
     tree.write("data.txt", "old")
+    tree.write("tg/tinygrad/__init__.py", "")
     tree.declare(SABOTAGE, "chunk = 'new' in open('data.txt').read()", "env['PREBUILT_TINYGRAD'] = False", RULES[rule])
     tree.scons()
     tree.write("data.txt", "new")

@@ -127,6 +127,18 @@ def _explain(part: str, recorded: Recipe, present: Recipe) -> Iterator[str]:
         yield from file_changes(inputs(recorded), inputs(present))
     elif part == "tinygrad":
         yield from _tinygrad_changes(recorded.get("tinygrad"), present.get("tinygrad"))
+    elif part == "command" and part in recorded and part in present:
+        yield from _command_changes(recorded["command"].split(" "), present["command"].split(" "))
+
+
+def _command_changes(before: list[str], after: list[str]) -> Iterator[str]:
+    """Only the words that differ, with one on each side, which is often the option's name."""
+    import difflib
+
+    for run in difflib.SequenceMatcher(None, before, after).get_grouped_opcodes(n=1):
+        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = run[0], run[-1]
+        old, new = " ".join(before[old_start:old_end]), " ".join(after[new_start:new_end])
+        yield f"command changed from {old!r} to {new!r}"
 
 
 def _flag_changes(before: flags.Flags, after: flags.Flags) -> Iterator[str]:
