@@ -27,7 +27,6 @@ def run(job: Job, pickle: str, metadata: str) -> Built:
         job.console.say(f"{job.name}{notice}")
     job.environment.require_clang()
     replay = Replay(model, job.stage.path / "compiled")
-    size = sum(os.path.getsize(model.original.parent / name) for name in (model.original.name, *described.external))
 
     def the_rest(child: Child) -> Replayed:
         if not model.is_builtin and not isinstance(job.recipe["metadata"], str):
@@ -35,7 +34,7 @@ def run(job: Job, pickle: str, metadata: str) -> Built:
             child.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
         return _check(job, child, replay)
 
-    if size > _LARGEST_BESIDE:
+    if model.is_large:
         _compile(job, replay)
         replayed = the_rest(job.child)
     else:
@@ -77,6 +76,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
         raise PrebuiltError(f"{declaration.onnx}: {error.cause}", error.cure) from None
     integers = [name for name, value in interface.items() if "int" in value.dtype]
     samples = declaration.qualification and samples_path(declaration, declaration.qualification)
+    size = sum(os.path.getsize(original.parent / name) for name in (original.name, *described.external))
     return Model(
         original,
         source,
@@ -91,6 +91,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
         guessed=[name for name, value in described.inputs.items() if 0 in (value.shape or ()) and name not in shapes],
         divisors=[name for name in integers if name in described.divisors],
         is_half=declaration.flags.get("FLOAT16", "0") != "0" or described.has_float16,
+        is_large=size > _LARGEST_BESIDE,
         is_builtin=not isinstance(job.recipe["compiler"], str),
         samples=samples if samples and os.path.exists(samples) else None,
     )

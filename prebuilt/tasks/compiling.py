@@ -28,6 +28,7 @@ class Model(NamedTuple):
     guessed: list[str]  # the inputs whose free dimensions were taken as 1
     divisors: list[str]  # the integer inputs that it divides by
     is_half: bool
+    is_large: bool  # so large that memory matters more than seconds
     is_builtin: bool  # whether our compiler makes the pickle
     samples: str | None
 

@@ -38,7 +38,8 @@ def function_of(model: Model) -> Any:
     graph = onnx_checks.check_file(model.source)
     if onnx_graph.flow(graph, graph.inputs).outputs.isdisjoint(model.outputs):
         raise PrebuiltError(CONSTANT, "check the model's export")
-    runner = _runner_of(model.source)
+    # The forks that lower kernels would keep a copy of weights that we had read.
+    runner = onnx_checks.frontend().OnnxRunner(model.source) if model.is_large else _runner_of(model.source)
     cure = onnx_checks.WITHOUT_NODE
     if model.guessed:
         names = ", ".join(model.guessed)
