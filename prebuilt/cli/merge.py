@@ -75,8 +75,8 @@ def _merge(sides: list[Json], destination: str) -> list[str]:
             conflicts.append(name)
         if (chosen := other if mine == was else mine) is not _ABSENT:
             merged[name] = chosen
-    text = documents.render(listings.compacted(merged) if shares_listings else merged)
-    durable.replace(destination, documents.readable(text, destination))
+    document = listings.compacted(merged) if shares_listings else merged
+    durable.replace(destination, documents.render_readable(document, destination))
     return conflicts
 
 

@@ -134,7 +134,7 @@ def finish(folder: Path, manifest: Manifest) -> Manifest:
         raise PrebuiltError(f"the set would be invalid: {fault}", "change the samples or what is expected of them")
     document = typed.to_json(manifest)
     typed.parse(Manifest, document, "the new set")  # what is written must open again
-    durable.replace(folder / sample_manifest.NAME, documents.readable(documents.render(document), "the new set"))
+    durable.replace(folder / sample_manifest.NAME, documents.render_readable(document, "the new set"))
     return manifest
 
 

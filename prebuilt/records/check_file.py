@@ -69,7 +69,7 @@ class CheckFile:
 
 
 def render(document: Json, place: object) -> bytes:
-    return documents.readable(documents.render(listings.compacted(document)), place)
+    return documents.render_readable(listings.compacted(document), place)
 
 
 def _is_there(path: str) -> bool:

@@ -21,12 +21,19 @@ def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
 
 
-def render(value: object) -> bytes:
+def render(value: object, stop_after: float = float("inf")) -> bytes:
     """One value a line and sorted keys, so that git can merge edits to different parts."""
     text = bytearray()
     for piece in json.JSONEncoder(indent=2, sort_keys=True).iterencode(value):  # dumps would hold every piece
         text += piece.encode()
+        if len(text) > stop_after:
+            break
     return bytes(text + b"\n")
+
+
+def render_readable(value: object, place: object) -> bytes:
+    """Stops at the limit, since indentation can make a small document huge."""
+    return readable(render(value, stop_after=MAX_BYTES), place)
 
 
 def readable(data: bytes, place: object) -> bytes:
