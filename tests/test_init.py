@@ -217,8 +217,8 @@ def test_what_has_no_rule_is_listed(fork, switch):
         f"{MODELD}/compile_dm_warp.py (it needs --gain)",
         "the old SConscript's flags BEAM=2",
         "the old SConscript's flags DEV=QCOM IMAGE={?}",
-        "the committed driving_tinygrad.pkl, which has no record: to keep it, move it to qcom/ first, "
-        f"and run scons --prebuilt-adopt {MODELD}/models/qcom",
+        "committed pickles with no record (driving_tinygrad.pkl): to keep them, move them to qcom/ first, "
+        f"and run scons --prebuilt-adopt {MODELD}/models/qcom/*.pkl*",
     ]
 
 

@@ -92,11 +92,10 @@ def _uncovered(host: Host, plan: _Plan) -> Iterator[str]:
 
 
 def _unrecorded(host: Host, committed: Path) -> Iterator[str]:
-    move = "" if committed == host.models else f"move it to {DEVICE_FOLDER}/ first, and "
-    for name in host.committed_without_record():
-        if not name.startswith(rules.BIG):
-            adopt = f"run scons --prebuilt-adopt {host.name(committed)}"
-            yield f"the committed {name}, which has no record: to keep it, {move}{adopt}"
+    if names := [name for name in host.committed_without_record() if not name.startswith(rules.BIG)]:
+        move = "" if committed == host.models else f"move them to {DEVICE_FOLDER}/ first, and "
+        adopt = f"run scons --prebuilt-adopt {host.name(committed)}/*.pkl*"
+        yield f"committed pickles with no record ({', '.join(names)}): to keep them, {move}{adopt}"
 
 
 def _function(name: str, parameters: str, members: list[Rule], more: list[str]) -> str:
