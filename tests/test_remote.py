@@ -12,9 +12,11 @@ from pathlib import Path
 
 import host_scripts
 import models
+import numpy as np
 import pytest
 import servers
 from test_observed import lay_out, made
+from test_onnx_builds import classifier, declare
 from workspace import WARP, is_running, wait_for
 
 AWKWARD = "a 'b' \"c\" $HOME `d` é"
@@ -199,3 +201,13 @@ def test_a_scripts_fused_model_is_replayed_qualified_and_timed_there(tree, devic
     assert "agrees with the reference on 16 synthetic samples" in tree.prebuilt("verify")
     piloted = tree.prebuilt("qualify", "--budget-ms=1e6", f"--on={device[1]['PREBUILT_ON']}", status=1, **device[1])
     assert piloted.count("sending") == 3 and "step time in ms" in piloted
+
+
+@pytest.mark.slow
+def test_samples_are_sent_where_only_they_move_a_label(tree, device):
+    declare(tree, classifier(1e5), ", qualify='agreement', samples='real'")
+    for row, values in enumerate(np.random.default_rng(0).normal(0, 1e5, (16, 1, 4))):
+        (tree / "real").mkdir(exist_ok=True)
+        np.save(tree / f"real/{row}.npy", values)
+    assert tree.scons(**device[1]).count("so it runs again") == 1
+    assert not tree.checks()["m"]["prebuilt"]["observed"]

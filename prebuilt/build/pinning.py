@@ -169,12 +169,12 @@ class _Pinner:
             if module not in self.used_modules:
                 yield f"ignore_imports names {module}, which nothing imports; mend it or take it out"
         for pattern in self.declaration.ignore:
-            if not any(ignored_files(self.declaration.root, pattern)):
+            if not any(files_matching(self.declaration.root, pattern)):
                 yield f"ignore names {pattern}, which matches no file from the tree's root; mend it or take it out"
 
 
-def ignored_files(root: str, pattern: str) -> Iterable[str]:
-    """The files that a pattern of ignore= takes."""
+def files_matching(root: str, pattern: str) -> Iterable[str]:
+    """The files that a pattern takes, as for ignore=."""
     start = pattern
     while any(mark in start for mark in "*?["):
         start = os.path.dirname(start)

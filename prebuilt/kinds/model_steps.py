@@ -93,7 +93,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
         is_half=declaration.flags.get("FLOAT16", "0") != "0" or described.has_float16,
         is_large=size > _LARGEST_BESIDE,
         is_builtin=not isinstance(job.recipe["compiler"], str),
-        samples=samples if samples and os.path.exists(samples) else None,
+        samples=samples or None,
     )
 
 

@@ -4,11 +4,12 @@ Native code reads files unseen, so it gets what git tracks and what ignore= name
 machine only after the script has asked for it there; the job then runs again.
 """
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
 
-from prebuilt.build.pinning import ignored_files
+from prebuilt.build.pinning import files_matching
 from prebuilt.children.job import Job
 from prebuilt.children.observing import Sightings
 from prebuilt.records import check_file, recipe
@@ -27,7 +28,7 @@ def at_first(job: Job) -> set[str]:
     if "command" not in job.recipe and not recipe.inputs(job.recipe, Role.SCRIPT):
         return names
     names.update(name for name in git.tracked(declaration.root) if not _is_large_model(declaration.path(name)))
-    names.update(name for pattern in declaration.ignore for name in ignored_files(declaration.root, pattern))
+    names.update(name for pattern in declaration.ignore for name in files_matching(declaration.root, pattern))
     record = check_file.in_folder(declaration.folder).get(declaration.name)
     if isinstance(record, Record) and record.observed:
         names.update(record.observed.entries(), record.observed.unpinned)
@@ -45,6 +46,8 @@ def asked_for(job: Job, seen: Sightings) -> Iterator[str]:
     """What the far side lacked, or may have. Whether this side has it is for the bundle to see."""
     root = job.declaration.root
     yield from seen.missed
+    if (asked := job.declaration.qualification) and asked.samples in seen.missed:
+        yield from files_matching(root, glob.escape(asked.samples))  # a whole set, in one more run
     for name in seen.sought:
         yield name
         if name.endswith(".py"):

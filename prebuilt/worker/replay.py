@@ -153,7 +153,7 @@ class _Check:
         )
 
     def _samples(self) -> Iterator[Arrays]:
-        if self.subject.samples:
+        if self.subject.samples and Path(self.subject.samples).exists():  # on a far machine, looking has them sent
             scratch = Path(tempfile.mkdtemp(dir=self.subject.references.parent))
             for row in samples.prepare(self.subject.samples, self.subject.interface, scratch):
                 yield {name: row[name] for name in self.subject.interface}
