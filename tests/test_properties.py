@@ -257,4 +257,4 @@ def test_a_name_too_long_for_a_file_is_refused():
 def test_a_changed_command_shows_only_the_words_that_differ():
     command = "python3 compile.py --size 512x256 --skip %d --onnx m.onnx --output m.pkl"
     before, after = ({"outputs": ["m.pkl"], "command": command % skip} for skip in (4, 2))
-    assert recipe.differences(before, after) == ["command changed from '--skip 4 --onnx' to '--skip 2 --onnx'"]
+    assert recipe.differences(before, after) == ["command changed from '... --skip 4 ...' to '... --skip 2 ...'"]

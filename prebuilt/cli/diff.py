@@ -6,7 +6,6 @@ Each of A and B is a git revision, a folder or a release archive.
 import argparse
 import itertools
 import json
-import operator
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from prebuilt.errors import UsageError
 from prebuilt.qualify.agreement import printable
-from prebuilt.records import check_file
+from prebuilt.records import check_file, recipe
 from prebuilt.release import changes, revisions
 from prebuilt.release.changes import Change, Difference, Part, Place, Status, Traits, Value
 from prebuilt.storage.documents import Json
@@ -112,7 +111,7 @@ def _rows(difference: Difference) -> Iterator[_Row]:
 def _row(change: Change) -> _Row:
     before, after = _shown(change.part, change.before), _shown(change.part, change.after)
     if change.part is Part.SETTING and before and after:
-        before, after = _where_they_differ(before.split(" "), after.split(" "))
+        before, after = recipe.where_they_differ(before, after)
     return _Row(change.part, printable(change.name), before, after)
 
 
@@ -122,19 +121,3 @@ def _shown(part: Part, value: Value | None) -> str:
     if isinstance(value, str):
         return printable(value[:12] if re.fullmatch("[0-9a-f]{40,64}", value) else value or '""')
     return {Part.SIZE: "{:,} bytes", Part.STEP_TIME: "{:.4g} ms", Part.ERROR: "{:.3g}"}.get(part, "{}").format(value)
-
-
-def _where_they_differ(before: list[str], after: list[str]) -> tuple[str, str]:
-    """Two long command lines without their common ends, but for the word before, which is often the option."""
-    start = _common_start(before, after)
-    end = _common_start(before[start:][::-1], after[start:][::-1])
-
-    def middle(words: list[str]) -> str:
-        text = " ".join(words[max(start - 1, 0) : len(words) - end])
-        return f"{'... ' if start > 1 else ''}{text}{' ...' if end else ''}"
-
-    return middle(before), middle(after)
-
-
-def _common_start(first: list[str], second: list[str]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))

@@ -4,6 +4,8 @@ An option that is off is absent, so a new option never makes an old pickle stale
 """
 
 import enum
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Required, TypedDict, TypeVar, cast
 
@@ -128,17 +130,25 @@ def _explain(part: str, recorded: Recipe, present: Recipe) -> Iterator[str]:
     elif part == "tinygrad":
         yield from _tinygrad_changes(recorded.get("tinygrad"), present.get("tinygrad"))
     elif part == "command" and part in recorded and part in present:
-        yield from _command_changes(recorded["command"].split(" "), present["command"].split(" "))
+        before, after = where_they_differ(recorded["command"], present["command"])
+        yield f"command changed from {before!r} to {after!r}"
 
 
-def _command_changes(before: list[str], after: list[str]) -> Iterator[str]:
-    """Only the words that differ, with one on each side, which is often the option's name."""
-    import difflib
+def where_they_differ(first: str, second: str) -> tuple[str, str]:
+    """Two long command lines without their common ends, but for the word before, which is often the option."""
+    before, after = first.split(" "), second.split(" ")
+    start = _common_start(before, after)
+    end = _common_start(before[start:][::-1], after[start:][::-1])
 
-    for run in difflib.SequenceMatcher(None, before, after).get_grouped_opcodes(n=1):
-        (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = run[0], run[-1]
-        old, new = " ".join(before[old_start:old_end]), " ".join(after[new_start:new_end])
-        yield f"command changed from {old!r} to {new!r}"
+    def middle(words: list[str]) -> str:
+        text = " ".join(words[max(start - 1, 0) : len(words) - end])
+        return f"{'... ' if start > 1 else ''}{text}{' ...' if end else ''}"
+
+    return middle(before), middle(after)
+
+
+def _common_start(first: list[str], second: list[str]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _flag_changes(before: flags.Flags, after: flags.Flags) -> Iterator[str]:

@@ -131,6 +131,8 @@ def _assessed(found: Assessment) -> tuple[Assessment, list[Checked]]:
         checked = check(found.declaration, found.package, types)
     except PrebuiltError as error:
         return found.given(found.facts._replace(load_fault=str(error))), []
+    if not checked:
+        return found, []
     return found.noting(_WITHOUT_GPU if any(each.is_deviceless for each in checked) else _PASSED), checked
 
 

@@ -22,6 +22,7 @@ from tinygrad.tensor import Tensor
 from prebuilt.storage import digests
 from prebuilt.worker import onnx_guard, saved_jits
 from prebuilt.worker.jits import calls, forgetting, notes
+from prebuilt.worker.jits.assignments import Assignments
 from prebuilt.worker.jits.bindings import Bindings
 from prebuilt.worker.jits.seen import Capture, Fed, ModelRun, SeenCall, SeenJit, Settings
 
@@ -31,12 +32,14 @@ class Observer:
         self.calls = 0
         self.pickled: list[SeenJit] = []
         self.captures: list[Capture] = []
+        self.assignments = Assignments()
         self._finish, self._pid = finish, 0
         self._by_jit: weakref.WeakKeyDictionary[Any, SeenJit] = weakref.WeakKeyDictionary()
         self._by_capture: dict[int, SeenJit] = {}
         self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._capturing: SeenJit | None = None
         self._model_ends: tuple[dict[str, Any], Any] | None = None  # the last model's inputs and first output
+        self._is_in_function = False
         self._is_finished = False
 
     def watch_jits(self) -> None:
@@ -57,6 +60,7 @@ class Observer:
             return reduce(captured)
 
         jit_class.__call__, capture_class.__reduce__ = observed_call, observed_reduce
+        self.assignments.watch(lambda: bool(self.captures) and not (self._is_in_function or self._is_finished))
 
     def _early_call(self, jit: Any, call: Callable[[], Any]) -> Any:
         """The plain call or the capturing one. The arguments are read inside, where tinygrad has realised them."""
@@ -80,10 +84,11 @@ class Observer:
             return result
 
         jit.fxn, outer, self._capturing = reading_arguments, self._capturing, seen if is_capture else self._capturing
+        was_in_function, self._is_in_function = self._is_in_function, True
         try:
             result = call()
         finally:
-            jit.fxn, self._capturing = function, outer
+            jit.fxn, self._capturing, self._is_in_function = function, outer, was_in_function
         with _noting_obstacles(seen if is_capture else None):
             for seen_call, tensors in made:
                 seen_call.results.update(_whole(seen_call.call.results(result, tensors)))

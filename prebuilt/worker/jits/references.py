@@ -22,6 +22,7 @@ _SEED = 2
 
 def write_notes(observer: Observer, folder: Path) -> None:
     progress.phase("running the plain functions")
+    has_new_weights = observer.assignments.are_new_weights()
     found = [(seen, _note(seen, observer)) for seen in observer.pickled]
     keeps_state = sum(note.has_state for _, note in found)
     for seen, note in found:
@@ -29,7 +30,7 @@ def write_notes(observer: Observer, folder: Path) -> None:
             note = note._replace(
                 doubt="it keeps state of its own, which other calls may have changed since it was saved"
             )
-        if keeps_state and note.captured:  # what one JIT changes, another may read
+        if (keeps_state or has_new_weights) and note.captured:  # what one JIT changes, another may read
             note = note._replace(captured=notes.Case(note.captured.inputs, {}))
         notes.write(folder, note)
 
