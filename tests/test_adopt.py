@@ -68,6 +68,7 @@ def released(built):
 
 
 @pytest.mark.parametrize("path", [pytest.param(PICKLE, marks=pytest.mark.slow), "."])
+@pytest.mark.slow
 def test_a_releases_old_record_is_pinned_to_its_tinygrad(released, path):
     before = released.checks()["m"]
     assert "m adopted (no source)" in released.prebuilt("adopt", path)

@@ -197,6 +197,7 @@ atexit.register(lambda: print("as Python exits:", (Tensor([2, 3]) * 7).tolist())
 """
 
 
+@pytest.mark.slow
 def test_any_script_cross_compiles_and_a_dict_of_jits_is_understood(crossed):
     crossed.write("warps.py", WARPS)
     crossed.declare("env.PrebuiltCommand('models/w.pkl', 'warps.py', 'python3 $SOURCE $TARGET', profile='qcom-ir3')")

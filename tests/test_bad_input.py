@@ -90,6 +90,7 @@ def test_a_bad_declaration(scripted, line, message):
         ("open(sys.argv[1], 'wb').write(pickle.dumps(list(range(99)))[:-9])", "warp.pkl is not a whole pickle"),
     ],
 )
+@pytest.mark.slow
 def test_a_compiler_that_fails(scripted, script, message):
     scripted.scons()
     scripted.write("compile.py", f"import os, pickle, sys\n{script}\n")
@@ -165,6 +166,7 @@ def test_a_rejected_flag_is_named_and_an_unread_one_noticed(built):
     assert "does not read" in output and "NO_SUCH_THING=1; was it renamed?" in output
 
 
+@pytest.mark.slow
 def test_a_flag_whose_error_does_not_name_it_is_still_found(built):
     built.declare("env.PrebuiltModel('models/m.onnx', flags='NOOPT=yes')")
     assert "rejects the flag NOOPT=yes;" in built.refused()

@@ -124,6 +124,7 @@ def test_our_record_carries_the_old_signature_and_refresh_renews_it(fork):
 
 
 @pytest.mark.parametrize("origin", ["old record", "built by hand"])
+@pytest.mark.slow
 def test_adopt_records_without_a_compile(fork, origin):
     if origin == "old record":
         write_old_record(fork, old_signature(fork, "DEV=CPU"))
@@ -185,6 +186,7 @@ def test_the_replacement_scripts_names_can_be_patched(vector, monkeypatch):
 
 
 @pytest.mark.parametrize("prefix", ["", "openpilot/"])
+@pytest.mark.slow
 def test_what_init_writes_reuses_old_records_from_a_vendored_copy_alone(vector, prefix):
     vector.write(SCRIPT, "")
     if prefix:

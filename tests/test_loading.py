@@ -102,6 +102,7 @@ def spy(tree, *arguments, **variables):
     return tree.run(tree.python, "-c", SPY, *arguments, PYTHONPATH="tinygrad_repo", **variables)
 
 
+@pytest.mark.slow
 def test_only_the_records_device_is_opened(built):
     path = "models/m_tinygrad.pkl"
     assert spy(built, path) == "['CPU']\n"
@@ -127,6 +128,7 @@ def test_with_no_dev_an_ir3_pickle_gets_its_renderer(crossed, monkeypatch):
     assert output.endswith("'QCOM']\nIR3Renderer\n") and "expected" not in output
 
 
+@pytest.mark.slow
 def test_a_selected_build_is_loaded_through_its_link(built):
     (built / "models").rename(built / "mine")
     (built / "models").mkdir()

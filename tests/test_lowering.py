@@ -113,6 +113,7 @@ def unchanged(new_tree):
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CHANGES]
 )
+@pytest.mark.slow
 def test_a_script_that_changes_tinygrad_gets_the_kernels_that_it_would_alone(tree, unchanged, name):
     declare(tree, m=CHANGES[name])
     output = tree.scons("-j2")
@@ -127,6 +128,7 @@ def test_a_script_that_changes_tinygrad_gets_the_kernels_that_it_would_alone(tre
         "import itertools, tinygrad; tinygrad.UOp.unique_num = itertools.count(10**12)",
     ],
 )
+@pytest.mark.slow
 def test_a_change_that_cannot_reach_a_kernel_keeps_the_cache(tree, unchanged, change):
     declare(tree, m=change)
     tree.scons()

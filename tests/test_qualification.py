@@ -48,6 +48,7 @@ def test_the_receipt_binds_what_was_measured(qualified):
     assert "recorded" not in qualified.scons("--prebuilt=frozen")
 
 
+@pytest.mark.slow
 def test_new_samples_or_thresholds_requalify_without_a_compile(qualified):
     qualified.declare(AGREEMENT % ", samples='real.npz'")
     assert "the samples changed" in qualified.scons()
@@ -244,6 +245,7 @@ def test_memory_stays_flat_from_100_to_1000_samples(tree):
     assert peaks[1] - peaks[0] < 15
 
 
+@pytest.mark.slow
 def test_an_int8_model_is_held_to_the_int8_limit_under_float16_too(tree):
     nodes = [("QuantizeLinear", "x scale", "small"), ("DequantizeLinear", "small scale", "y")]
     tree.write("models/m.onnx", models.graph(nodes, {"x": (1, [8])}, {"y": (1, [8])}, {"scale": np.float32(0.01)}))

@@ -81,6 +81,7 @@ def car(tree, source_original):
     return tree
 
 
+@pytest.mark.slow
 def test_from_a_build_to_a_running_model(car, source_original):
     assert sorted(name for name in car.state() if not name.startswith("tinygrad_repo")) == SHIPPED
     car.run(*(["sha256sum"] if shutil.which("sha256sum") else ["shasum", "-a256"]), "-c", "SHA256SUMS")
@@ -103,6 +104,7 @@ def test_from_a_build_to_a_running_model(car, source_original):
     ]
 
 
+@pytest.mark.slow
 def test_one_flipped_byte_in_any_shipped_file_fails_by_name(car):
     for name in SHIPPED:
         good = (car / name).read_bytes()
@@ -127,6 +129,7 @@ def test_a_missing_warp_a_stray_manifest_and_a_link_fail_by_name(car):
         assert "stray m_tinygrad.pkl.chunkmanifest" in output
 
 
+@pytest.mark.slow
 def test_another_tinygrad_device_or_renderer_fails_by_name(car, source_original):
     assert "(expected CPU, actual PYTHON)" in daemon(car, DEV="PYTHON", status=1)
     assert "(expected CPU, actual CPU:LLVM)" in car.run(

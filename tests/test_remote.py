@@ -79,6 +79,7 @@ def test_a_real_model_is_built_and_qualified_there_and_new_weights_send_only_the
     assert "builds on         yes: Python 3" in built.prebuilt("doctor", "--tinygrad=models", status=1, **variables)
 
 
+@pytest.mark.slow
 def test_a_laptop_gets_a_qcom_build_of_a_script_with_links_and_awkward_names(new_tree, device):
     tree = new_tree(name=AWKWARD).scripted()
     tree.write("system/camera.py", "import openpilot.system.modem\nVALUE = 7\n")
@@ -98,6 +99,7 @@ def test_a_laptop_gets_a_qcom_build_of_a_script_with_links_and_awkward_names(new
     tree.prebuilt("verify")
 
 
+@pytest.mark.slow
 def test_a_failure_there_is_explained_with_its_log_here(scripted, device):
     scripted.write("helper.py", "print('first words'); raise ValueError('no good')")
     output = scripted.refused(**device[1])
@@ -113,6 +115,7 @@ def test_an_unknown_host_key_is_refused(scripted, device, tmp_path):
     assert "Host key verification failed" in scripted.refused(**device[1])
 
 
+@pytest.mark.slow
 def test_a_rotten_file_in_the_far_cache_is_sent_again(scripted, device, tmp_path):
     scripted.scons(**device[1])
     next(path for path in (tmp_path / AWKWARD / "received").iterdir() if path.read_bytes() == b"one").write_bytes(

@@ -44,6 +44,7 @@ def save_as(form, folder):
 
 
 @pytest.mark.parametrize("form", ["one a file", "npy for each input", "compressed, wide, no batch axis"])
+@pytest.mark.slow
 def test_ordinary_variations_give_the_same_set(tree, make, form):
     save_as(form, tree / "raw")
     assert "set: 10 samples" in make("raw")

@@ -39,6 +39,7 @@ def test_where_scons_starts_does_not_matter(scripted):
 
 
 @pytest.mark.parametrize("duplicate", [True, False])
+@pytest.mark.slow
 def test_a_variant_dir_uses_the_committed_files(scripted, duplicate):
     scripted.scons()
     before = scripted.checks()

@@ -65,6 +65,7 @@ def pushed(scripted):
 
 
 @pytest.mark.parametrize("damage", ["truncated blob", "no blob", "foreign record", "not JSON"])
+@pytest.mark.slow
 def test_a_bad_entry_is_a_miss_with_a_reason_and_a_push_mends_it(pushed, damage):
     (blob,), (entry,) = ((pushed.home / "shared" / area).iterdir() for area in ("blobs", "records"))
     ruin, reason = {

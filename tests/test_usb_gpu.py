@@ -75,6 +75,7 @@ def test_a_tinygrad_that_cannot_load_it_is_found_without_the_gpu(big):
     assert "does not load on this tinygrad" in big.prebuilt("adopt", "models/big.pkl", status=1)
 
 
+@pytest.mark.slow
 def test_load_takes_a_bare_device_or_none_and_opens_no_other(tree):
     """This pickle holds no buffer, so it needs no device at all."""
     tree.write("blob", pickle.dumps({"on": "AMD"}))

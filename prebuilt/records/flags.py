@@ -1,5 +1,6 @@
 """Profiles, and tinygrad's flags as data."""
 
+import functools
 import shlex
 from collections.abc import Mapping
 
@@ -36,9 +37,10 @@ def parse(flags: str | Mapping[str, object] | None) -> Flags:
     return {name: value for name, _, value in pairs}
 
 
-def _split(text: str) -> list[str]:
+@functools.cache
+def _split(text: str) -> tuple[str, ...]:
     try:
-        return shlex.split(text)
+        return tuple(shlex.split(text))
     except ValueError as error:
         raise UsageError(f"the flags {text!r} cannot be read ({error})", "mend the quotes") from None
 

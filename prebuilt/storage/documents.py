@@ -88,7 +88,8 @@ def parse(data: bytes, place: object) -> Json:
 
     try:
         document = json.loads(text, object_pairs_hook=unique, parse_float=finite, parse_constant=finite)
-        _require_shallow(document)
+        if sum(map(data.count, b"[{")) > MAX_DEPTH:
+            _require_shallow(document)
     except json.JSONDecodeError as error:
         raise _syntax_fault(place, text, error) from None
     except RecursionError:

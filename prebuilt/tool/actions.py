@@ -8,6 +8,7 @@ from SCons.Action import CommandAction, FunctionAction, ListAction
 
 from prebuilt.errors import UsageError
 from prebuilt.records import flags
+from prebuilt.tool.asking import inherited_path
 from prebuilt.tool.scons import Argument, Environment
 
 _ASSIGNMENT = r"""\s*([A-Z_][A-Z0-9_]*)=((?:[^\s"']|"[^"]*"|'[^']*')*)\s+(?=[^\s&;|])"""
@@ -72,11 +73,6 @@ def lift(env: Environment, line: str, lift_taskset: bool = True) -> Lifted:
         else:
             return Lifted(for_the_shell + line, assigned, python_path, cores)
         line = line[match.end() :]
-
-
-def inherited_path(env: Environment) -> list[str]:
-    entries = env.Flatten(env["ENV"].get("PYTHONPATH", []))
-    return [path for entry in entries for path in str(getattr(entry, "abspath", entry)).split(os.pathsep) if path]
 
 
 def _folders(env: Environment, value: str) -> list[str]:

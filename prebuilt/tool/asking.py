@@ -12,7 +12,7 @@ from prebuilt.scan import tinygrad_tree
 from prebuilt.scan.declaration import Declaration, is_inside, name_in_tree, tinygrad_settings
 from prebuilt.storage import files, typed
 from prebuilt.storage.chunking import chunkable
-from prebuilt.tool import actions, keywords
+from prebuilt.tool import keywords
 from prebuilt.tool.asked import Asked, Named
 from prebuilt.tool.keywords import Values
 from prebuilt.tool.run import Run
@@ -109,4 +109,9 @@ def tinygrad_folder(env: Environment, given: Argument) -> str | None:
 
 
 def _python_path(env: Environment, root: str) -> list[str]:
-    return list(dict.fromkeys(os.path.realpath(os.path.join(root, path)) for path in actions.inherited_path(env)))
+    return list(dict.fromkeys(os.path.realpath(os.path.join(root, path)) for path in inherited_path(env)))
+
+
+def inherited_path(env: Environment) -> list[str]:
+    entries = env.Flatten(env["ENV"].get("PYTHONPATH", []))
+    return [path for entry in entries for path in str(getattr(entry, "abspath", entry)).split(os.pathsep) if path]

@@ -11,7 +11,6 @@ from prebuilt.scan.declaration import Declaration, Depends
 from prebuilt.scan.observed import is_litter, own_files
 from prebuilt.storage import files
 from prebuilt.storage.digests import sha256
-from prebuilt.tool import command_line
 from prebuilt.tool.scons import Environment, Node, Nodes
 
 
@@ -29,7 +28,7 @@ def leaves(outputs: Nodes) -> list[Node]:
 def of(env: Environment, declaration: Declaration, depended_on: list[Node], sources: list[Node]) -> Depends:
     """Call it again once generated files are there: a folder stands for what is in it."""
     top = env.fs.Top.abspath
-    values = (command_line.portable(env, str(node)) for node in depended_on if isinstance(node, Value))
+    values = (_digest(env, node) for node in depended_on if isinstance(node, Value))
     paths = (path for node in depended_on if not isinstance(node, Value) for path in _paths(node))
     names = {files.whole_name(os.path.relpath(path, top)) for path in paths}
     if names:
@@ -37,9 +36,13 @@ def of(env: Environment, declaration: Declaration, depended_on: list[Node], sour
         names = {name for name in names - own_files(declaration) if not is_litter(name)}
         names = {name for name in names if not os.path.realpath(declaration.path(name)).startswith(pinned)}
     routes = {os.path.relpath(node.abspath, top) for node in sources} - declaration.named.keys()
-    return Depends(
-        tuple(sorted(names)), tuple(sorted(sha256(os.fsencode(each)) for each in values)), tuple(sorted(routes))
-    )
+    return Depends(tuple(sorted(names)), tuple(sorted(values)), tuple(sorted(routes)))
+
+
+def _digest(env: Environment, value: Node) -> str:
+    from prebuilt.tool import command_line
+
+    return sha256(os.fsencode(command_line.portable(env, str(value))))
 
 
 def _paths(node: Node) -> Iterator[str]:

@@ -22,7 +22,8 @@ _BUILDERS = {
 
 def generate(env: Environment) -> None:
     Run.of(env)
-    env.SetDefault(**{keywords.variable(name): default for name, default in keywords.DEFAULTS.items()})
+    for name, default in keywords.DEFAULTS.items():
+        env.setdefault(keywords.variable(name), default)  # SetDefault takes a millisecond to copy them
     for name, (module, function) in _BUILDERS.items():
         env.AddMethod(_builder(module, function), name)
 

@@ -13,7 +13,6 @@ from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.observed import look_again
 from prebuilt.scan.scan import scan
 from prebuilt.scan.snapshot import Snapshot
-from prebuilt.verify.declarations import from_record, signature
 
 
 class Assessment:
@@ -67,6 +66,8 @@ def assess_record(
         except (PrebuiltError, OSError) as error:
             facts = facts._replace(input_faults=(*found.faults, explain(error)))
     if isinstance(record, LegacyRecord) and not found.faults and not found.pointers:
+        from prebuilt.verify.declarations import signature
+
         spellings = {declaration.spelling, flags.resolve(None, declaration.flags)[1]}
         signatures = (signature(declaration, snapshot.digests, spelling) for spelling in spellings)
         facts = facts._replace(old_signatures=tuple(filter(None, signatures)))
@@ -107,6 +108,8 @@ def _vouched(declaration: Declaration, present: Recipe, record: Record, snapshot
 
 
 def _has_good_maker(declaration: Declaration, name: str, digest: str | None, snapshot: Snapshot) -> bool:
+    from prebuilt.verify.declarations import from_record
+
     folder, file = os.path.split(path := declaration.path(name))
     for maker in snapshot.check_file(folder).records():
         if not isinstance(maker, Record) or not digest or maker.outputs.get(file) != digest:
