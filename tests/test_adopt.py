@@ -67,7 +67,7 @@ def released(built):
     return built
 
 
-@pytest.mark.parametrize("path", [pytest.param(PICKLE, marks=pytest.mark.slow), "."])
+@pytest.mark.parametrize("path", [PICKLE, "."])
 @pytest.mark.slow
 def test_a_releases_old_record_is_pinned_to_its_tinygrad(released, path):
     before = released.checks()["m"]

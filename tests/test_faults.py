@@ -1,5 +1,6 @@
 """No failure, at any moment, loses a good pickle or lets a mixed pair pass."""
 
+import fcntl
 import itertools
 import os
 import shutil
@@ -32,6 +33,14 @@ def restore(tree, state):
         tree.write(name, content)
 
 
+def wait_for_locks(tree):
+    """A child that was being started as scons was killed holds the stage's lock until its exec is done."""
+    for folder in tree.root.rglob(".prebuilt-stage-*"):
+        descriptor = os.open(folder, os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.close(descriptor)
+
+
 def verifies(tree, monkeypatch, *arguments):
     """In this process, for speed."""
     monkeypatch.setenv("PREBUILT_CACHE", tree.variables["PREBUILT_CACHE"])
@@ -59,6 +68,7 @@ def test_a_fault_at_every_file_operation_of_a_build(tree, monkeypatch, rule, how
         if "STRUCK" not in output:
             break
         assert "Traceback" not in output, output
+        wait_for_locks(tree)
         as_left = {name: content for name, content in tree.state().items() if ".prebuilt-stage" not in name}
         if number % 4:
             verifies(tree, monkeypatch)

@@ -113,7 +113,6 @@ def unchanged(new_tree):
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CHANGES]
 )
-@pytest.mark.slow
 def test_a_script_that_changes_tinygrad_gets_the_kernels_that_it_would_alone(tree, unchanged, name):
     declare(tree, m=CHANGES[name])
     output = tree.scons("-j2")
@@ -195,12 +194,14 @@ def test_a_scripts_pickle_has_the_same_bytes_from_a_cold_a_warm_and_a_half_rotte
 
 @pytest.mark.slow
 def test_rules_that_run_together_lower_each_kernel_once(new_tree):
+    """The CPU's own kernels are not counted, since the replay's process may get to them first."""
     one, two = new_tree(), new_tree()
-    declare(one, m="")
+    opened = "Device.default.synchronize(); sys.modules['prebuilt.worker.lowering']._maker().kernels_lowered = 0"
+    declare(one, m=opened)
     one.scons(**cold(one))
-    declare(two, left="", right="pass")
+    declare(two, left=opened, right=f"{opened}; pass")
     two.scons("-j2", **cold(two))
-    assert sum(lowered(two)) == sum(lowered(one))
+    assert sum(lowered(two)) == sum(lowered(one)) > 0
     assert kernels(two / "models/left.pkl") == kernels(two / "models/right.pkl") == kernels(one / "models/m.pkl")
 
 
