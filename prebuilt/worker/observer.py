@@ -117,7 +117,9 @@ def _on_read(path: Any, dir_fd: int | None = None, existence_only: bool = False)
     try:
         status = os.stat(os.path.join(SETTINGS.root, name))
     except OSError:
-        _report(Kind.SOUGHT if any(map(_is_search, _library_callers())) else Kind.MISSED, name)
+        # To quote a syntax error, Python opens names such as <unknown> and <string>.
+        is_pythons = name.endswith(">") or any(map(_is_search, _library_callers()))
+        _report(Kind.SOUGHT if is_pythons else Kind.MISSED, name)
         return
     if stat.S_ISREG(status.st_mode) and not existence_only:
         _report(Kind.READ, name, events.stamp(status))
