@@ -142,7 +142,7 @@ def test_the_compiles_own_doings_and_the_import_systems_do_not_count(tree):
     steps = "[open('t', 'w').write('x'), open('t').read(), os.remove('t'), open('log', 'w'), os.listdir('.'), "
     steps += "os.listdir('models'), glob.glob('lib/*.py'), __import__('importlib.metadata').metadata.version('numpy'), "
     steps += "os.path.exists('.git/HEAD'), os.path.exists('models/m.pkl'), os.makedirs('models', exist_ok=True)] and 1"
-    steps += " and __import__('codeop').compile_command('(')"  # meets a syntax error, and opens <input> for it
+    steps += " and os.path.exists('<unknown>')"  # as Python 3.13 does, to print a traceback
     lay_out(tree, expression=steps).commit()
     (tree / "hollow").mkdir()
     tree.scons()
