@@ -38,11 +38,11 @@ def _large_file(scratch: Path) -> None:
 def _many_models(scratch: Path, options: Options) -> None:
     tree = Tree(scratch / "many")
     tree.add_tinygrad(options.tinygrad)
-    tree.write("source", "weights")
-    rule = "env.PrebuiltCommand(f'models/m{n}.bin', 'source', 'cp $SOURCE $TARGET')"
+    tree.write("m.onnx", "weights")
+    rule = "env.PrebuiltCommand(f'models/m{n}.bin', 'm.onnx', 'cp $SOURCE $TARGET')"
     tree.write("SConstruct", HEADER + f"Default([{rule} for n in range({MODELS})])")
     tree.run(SCONS, "-j2")
-    (tree.root / "source").unlink()
+    (tree.root / "m.onnx").unlink()
     peak = tree.peak_megabytes(SCONS)
     row(f"memory of a no-op `scons`, {MODELS} packaged models", f"{peak:.0f} MB", "", "100 MB", peak < 100)
 
