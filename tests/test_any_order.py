@@ -26,6 +26,13 @@ pickle.dump(made, open(sys.argv[1], "wb"))
 """
 
 
+class Machine(RuleBasedStateMachine):
+    def status(self, *command, **variables):
+        with self.tree.start(self.tree.python, "-m", *command, **variables) as process:
+            assert "Traceback" not in process.communicate()[0]
+        return process.returncode
+
+
 def quick(orders):
     return settings(
         max_examples=int(os.environ.get("ORDERS", orders)),
@@ -40,7 +47,7 @@ def quick(orders):
 
 @pytest.mark.slow
 def test_any_order(new_tree):
-    class Tree(RuleBasedStateMachine):
+    class Tree(Machine):
         def __init__(self):
             super().__init__()
             self.tree, self.present, self.history = new_tree(), dict.fromkeys(INPUTS, 0), []
@@ -52,11 +59,6 @@ def test_any_order(new_tree):
                 SABOTAGE, f"env.PrebuiltCommand('models/m.pkl', ['compile.py', 'models/m.onnx'], {command})"
             )
             self.tree.scons()
-
-        def status(self, *command, **variables):
-            with self.tree.start(self.tree.python, "-m", *command, **variables) as process:
-                assert "Traceback" not in process.communicate()[0]
-            return process.returncode
 
         def is_true(self):
             """Read from the pickle itself, not from any record."""
@@ -140,18 +142,13 @@ env.PrebuiltSelect('models', [car, pc])
 
 @pytest.mark.slow
 def test_any_order_with_a_selection(new_tree):
-    class Tree(RuleBasedStateMachine):
+    class Tree(Machine):
         def __init__(self):
             super().__init__()
             self.tree, self.is_stripped = new_tree().scripted(), False
             self.tree.declare(SABOTAGE, SELECTING)
             self.edit(0)
             self.build("QCOM")
-
-        def status(self, *command, **variables):
-            with self.tree.start(self.tree.python, "-m", *command, **variables) as process:
-                assert "Traceback" not in process.communicate()[0]
-            return process.returncode
 
         def read(self, name):
             with contextlib.suppress(OSError), files.open_joined(self.tree / name) as file:

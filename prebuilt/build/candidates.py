@@ -31,7 +31,7 @@ class Chooser:
         self.runs_a_script = isinstance(self.spec, CommandSpec) or bool(recipe.inputs(found.facts.recipe, Role.SCRIPT))
         depends, record = found.declaration.depends, found.record
         self.needs_rule = (has_twin and self.runs_a_script) or self._knows_its_folder()
-        self.needs_observations = bool(depends and (depends.names or depends.values)) or (
+        self.needs_observations = bool(depends and not depends.is_empty) or (
             isinstance(record, Record) and _uses_more(record.observed)
         )
 

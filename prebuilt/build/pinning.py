@@ -12,7 +12,7 @@ from prebuilt.records.observed import Observed
 from prebuilt.records.recipe import Role
 from prebuilt.scan import scan
 from prebuilt.scan.declaration import Depends, is_inside
-from prebuilt.scan.observed import follow, is_litter, is_there, matches, matching, own_files
+from prebuilt.scan.observed import files_matching, follow, is_litter, is_there, matches, matching, own_files
 from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import files, git
 from prebuilt.storage.digests import Digests
@@ -29,7 +29,7 @@ def pin(job: Job, known: Digests) -> Observed:
 def pin_dependencies(job: Job, known: Digests) -> Observed | None:
     """For outputs whose compile nobody watched: only what env.Depends names."""
     depends = job.declaration.depends
-    if not depends or not (depends.names or depends.values):
+    if not depends or depends.is_empty:
         return None
     return _Pinner(job, known).observed(Sightings())
 
@@ -103,12 +103,13 @@ class _Pinner:
         absent = self.counted(name for name in seen.missed if name not in other_forms) - read - present
         listings = self._listings(seen)
         listed = {name for names in listings.values() for name in names}
-        by_products = {name for name in self.counted(seen.made) if self._is_listed(name, listings)}
+        made = self.counted(seen.made)
+        by_products = {name for name in made if self._is_listed(name, listings)}
         ignored = git.ignored(declaration.root, filter(is_inside, {*read, *present, *absent, *listed, *self.links}))
         self._require_unchanged(self.counted(seen.changed) - ignored)
         pinned = {name: self._digest(name) for name in sorted(read - ignored)}
         self._require_unchanged(name for name in pinned if self._changed_since_compile(name))
-        left_out = ignored | by_products | self.counted(seen.made)
+        left_out = ignored | made
         return Observed(
             files=pinned,
             links={name: target for name, target in self.links.items() if name not in ignored},
@@ -171,16 +172,3 @@ class _Pinner:
         for pattern in self.declaration.ignore:
             if not any(files_matching(self.declaration.root, pattern)):
                 yield f"ignore names {pattern}, which matches no file from the tree's root; mend it or take it out"
-
-
-def files_matching(root: str, pattern: str) -> Iterable[str]:
-    """The files that a pattern takes, as for ignore=."""
-    start = pattern
-    while any(mark in start for mark in "*?["):
-        start = os.path.dirname(start)
-    if os.path.isfile(os.path.join(root, start)):
-        yield start
-    for folder, inner, names in os.walk(os.path.join(root, start)):
-        inner[:] = [name for name in inner if not is_litter(name) and not name.startswith(".venv")]
-        found = (os.path.relpath(os.path.join(folder, name), root) for name in names)
-        yield from (name for name in found if matches(name, [pattern]))

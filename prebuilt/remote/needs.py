@@ -9,14 +9,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from prebuilt.build.pinning import files_matching
 from prebuilt.children.job import Job
 from prebuilt.children.observing import Sightings
 from prebuilt.records import check_file, recipe
 from prebuilt.records.recipe import Role
 from prebuilt.records.record import Record
 from prebuilt.scan.declaration import Depends
-from prebuilt.scan.observed import matching
+from prebuilt.scan.observed import files_matching, matching
 from prebuilt.storage import files, git
 
 _SMALL_MODEL_BYTES = 1 << 20

@@ -19,6 +19,10 @@ class Depends(NamedTuple):
     values: tuple[str, ...] = ()  # the digest of each Value
     routes: tuple[str, ...] = ()  # sources as the SConscript spells them, where that is through a link
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.names and not self.values
+
 
 class Declaration(NamedTuple):
     name: str

@@ -115,3 +115,16 @@ def as_ignored(recorded: Observed, ignore: tuple[str, ...]) -> Observed:
     """What the compile would have recorded under these patterns."""
     names = {name for name in (*recorded.entries(), *recorded.absent) if matches(name, ignore)}
     return observed.without(recorded, names - recorded.links.keys())._replace(ignore=ignore)
+
+
+def files_matching(root: str, pattern: str) -> Iterable[str]:
+    """The files that a pattern takes, as for ignore=."""
+    start = pattern
+    while any(mark in start for mark in "*?["):
+        start = os.path.dirname(start)
+    if os.path.isfile(os.path.join(root, start)):
+        yield start
+    for folder, inner, names in os.walk(os.path.join(root, start)):
+        inner[:] = [name for name in inner if not is_litter(name) and not name.startswith(".venv")]
+        found = (os.path.relpath(os.path.join(folder, name), root) for name in names)
+        yield from (name for name in found if matches(name, [pattern]))

@@ -16,7 +16,6 @@ from prebuilt.worker.jits import calls
 
 class Assignments:
     def __init__(self) -> None:
-
         self._seen: dict[int, tuple[weakref.ref[Any], int]] = {}  # by id, with the zeros that it had
 
     def watch(self, counts_now: Callable[[], bool]) -> None:
