@@ -12,7 +12,7 @@ from prebuilt.children import toolchain
 from prebuilt.errors import missing_extra
 from prebuilt.records import flags
 from prebuilt.records.built import Built
-from prebuilt.storage import cache, digests, documents, typed
+from prebuilt.storage import cache, documents, typed
 from prebuilt.tasks import startup
 
 # These say where things are, not how to compile. Everything else in the shell stays out.
@@ -67,7 +67,7 @@ class Environment:
 
     def _add_kernel_cache(self, tinygrad_files: Mapping[str, str]) -> None:
         scope = [tinygrad_files, self.flags, typed.to_json(self.facts), machine.cpu(), self.stand_in]
-        kernels = os.path.join(self.cache, "kernels", digests.sha256(documents.canonical(scope))[:32])
+        kernels = os.path.join(self.cache, "kernels", documents.digest(scope)[:32])
         sources = (digest for name, digest in tinygrad_files.items() if name.startswith("tinygrad/"))
         shortened = " ".join(digest[: startup.SHORT_DIGEST] for digest in sources)
         self.settings = self.settings._replace(kernels=kernels, sources=shortened)

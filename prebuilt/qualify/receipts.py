@@ -12,7 +12,6 @@ from prebuilt.qualify.agreement import Comparison
 from prebuilt.records.built import Precision, RanOn
 from prebuilt.records.record import Pin, ReceiptKind, Record, Thresholds
 from prebuilt.storage import documents, typed
-from prebuilt.storage.digests import sha256
 from prebuilt.storage.documents import Json
 from prebuilt.storage.typed import Digest, FileName, Label
 from prebuilt.tasks.measuring import SliceFigures
@@ -69,7 +68,7 @@ class Receipt(NamedTuple):
     @property
     def digest(self) -> str:
         """Of its content, so that an editor's or git's line ends do not matter."""
-        return sha256(documents.canonical(typed.to_json(self)))
+        return documents.digest(typed.to_json(self))
 
 
 def read(path: str) -> Receipt:

@@ -5,7 +5,6 @@ Keys are still taken over the recipe with its listing in place, so they are the 
 
 from prebuilt.records.record import FORMAT, OURS
 from prebuilt.storage import documents
-from prebuilt.storage.digests import sha256
 from prebuilt.storage.documents import Json
 
 TABLE = "_tinygrad"  # the underscore tells earlier readers that it is no record
@@ -55,7 +54,7 @@ def compacted(document: Json) -> Json:
         if not isinstance(files := files_of(entry), dict):
             return entry
         if id(files) not in names:
-            names[id(files)] = sha256(documents.canonical(files))
+            names[id(files)] = documents.digest(files)
             table[names[id(files)]] = files
         return with_files(entry, names[id(files)])
 

@@ -11,7 +11,6 @@ from typing import Required, TypedDict, TypeVar, cast
 
 from prebuilt.records import flags
 from prebuilt.storage import documents
-from prebuilt.storage.digests import sha256
 from prebuilt.storage.documents import Json
 from prebuilt.storage.typed import Digest, FileName
 
@@ -59,7 +58,7 @@ class Recipe(TypedDict, total=False):
 
 
 def key(recipe: Recipe) -> str:
-    return sha256(documents.canonical(recipe))
+    return documents.digest(recipe)
 
 
 def without_defaults(parts: Mapping[str, T]) -> dict[str, T]:

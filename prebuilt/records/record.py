@@ -12,7 +12,6 @@ from prebuilt.records.built import Built
 from prebuilt.records.observed import Observed
 from prebuilt.records.recipe import Recipe
 from prebuilt.storage import documents, typed
-from prebuilt.storage.digests import sha256
 from prebuilt.storage.documents import Json
 from prebuilt.storage.typed import Digest, FileName, Label
 
@@ -115,7 +114,7 @@ AnyRecord = Record | LegacyRecord
 
 
 def _seal(key: str, outputs: dict[str, str]) -> str:
-    return sha256(documents.canonical([key, outputs]))
+    return documents.digest([key, outputs])
 
 
 def new(name: str, made_from: Recipe, outputs: dict[str, str], built: Built, layout: Layout) -> Record:

@@ -2,7 +2,7 @@
 
 from prebuilt.records import recipe
 from prebuilt.records.record import Record
-from prebuilt.storage import digests, documents, typed
+from prebuilt.storage import documents, typed
 from prebuilt.storage.documents import Json
 from prebuilt.version import VERSION
 
@@ -17,7 +17,7 @@ def statement(shipped: dict[str, str], records: dict[str, Record]) -> Json:
     for label, record in records.items():
         dependencies |= recipe.inputs(record.recipe)
         if tinygrad := record.recipe.get("tinygrad"):
-            dependencies[f"tinygrad of {label}"] = digests.sha256(documents.canonical(tinygrad["files"]))
+            dependencies[f"tinygrad of {label}"] = documents.digest(tinygrad["files"])
         settings = {part: value for part, value in record.recipe.items() if part not in ("inputs", "tinygrad")}
         parameters[label] = {"key": record.key, **settings}
     return {

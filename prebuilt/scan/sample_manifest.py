@@ -69,7 +69,7 @@ def is_set(path: str) -> bool:
 
 
 def digest(manifest: Manifest) -> str:
-    return sha256(documents.canonical(typed.to_json(manifest)))
+    return documents.digest(typed.to_json(manifest))
 
 
 def share_tolerance(expected: float, count: int) -> float:
@@ -134,9 +134,9 @@ def identity(path: str | None, known: Digests) -> str | None:
         return known.remember("samples", [os.path.join(path, NAME)], lambda _: digest(read(path)))
     if not os.path.exists(path):
         return None
-    return sha256(documents.canonical([known.of_parts([file]).digest for file in source_files(path)]))
+    return documents.digest([known.of_parts([file]).digest for file in source_files(path)])
 
 
 def model_digest(onnx_digests: list[str]) -> str:
     """The ONNX file's own digest, unless it has external data: then one over them all."""
-    return onnx_digests[0] if len(onnx_digests) == 1 else sha256(documents.canonical(sorted(onnx_digests)))
+    return onnx_digests[0] if len(onnx_digests) == 1 else documents.digest(sorted(onnx_digests))

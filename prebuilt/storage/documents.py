@@ -1,6 +1,7 @@
 """JSON files that people commit, merge and open in editors."""
 
 import collections
+import hashlib
 import json
 import os
 import re
@@ -19,6 +20,10 @@ RESTORE = "mend it, or restore it from git"
 
 def canonical(value: object) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()
 
 
 def render(value: object, stop_after: float = float("inf")) -> bytes:

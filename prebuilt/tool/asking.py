@@ -28,7 +28,7 @@ def one_file(env: Environment, source: Argument) -> Node:
 def files_of(env: Environment, given: Argument) -> list[Node]:
     """A chunk manifest stands for its whole file."""
     nodes = []
-    for node in env.arg2nodes(given or [], env.fs.Entry):
+    for node in env.arg2nodes(given, env.fs.Entry) if given else ():
         if not hasattr(node, "dir") or node.srcnode().isdir():
             raise UsageError(f"{node} is not a file", "list the files, with Glob if need be")
         nodes.append(node.dir.File(node.name.removesuffix(files.MANIFEST)))

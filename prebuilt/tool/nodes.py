@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 
 from SCons.Node.Python import Value
@@ -9,7 +10,7 @@ from SCons.Node.Python import Value
 from prebuilt.errors import PrebuiltError
 from prebuilt.scan import tinygrad_tree
 from prebuilt.scan.declaration import Declaration, is_inside
-from prebuilt.storage import digests, documents, files
+from prebuilt.storage import digests, files
 from prebuilt.tool.run import ALL, Run
 from prebuilt.tool.scons import Environment, Node, Nodes
 
@@ -83,7 +84,7 @@ class _Tinygrad(Value):  # type: ignore[misc]
             listed = self.run.snapshot.tinygrad(tinygrad_tree.find_package(self.folder), self.scope)
         except (PrebuiltError, OSError):
             listed = {}
-        return digests.sha256(documents.canonical(listed))
+        return digests.sha256(marshal.dumps(listed, 2))
 
 
 def tinygrad(run: Run, declaration: Declaration) -> Node:

@@ -57,7 +57,7 @@ class _Contents(Value):  # type: ignore[misc]
     def get_csig(self) -> str:
         found = [rule.assessment() for rule in self.rules]
         state = [each and [each.record and each.record.entry(), each.verdict.state] for each in found]
-        self.get_ninfo().csig = signature = digests.sha256(documents.canonical([state, self.options]))
+        self.get_ninfo().csig = signature = documents.digest([state, self.options])
         return signature
 
 

@@ -55,7 +55,7 @@ class Hub:
     def _entry(self, identity: object) -> str:
         """`identity` is all that decides the thing, the ids of its inputs among that."""
         account = self.client.config.api_url, digests.sha256(self.client.config.api_token.encode())
-        return os.path.join(SETTINGS.cache, "aihub", digests.sha256(documents.canonical([account, identity])))
+        return os.path.join(SETTINGS.cache, "aihub", documents.digest([account, identity]))
 
     def _recall(self, identity: object) -> str | None:
         saved = cache.read_entry(self._entry(identity))
