@@ -24,6 +24,11 @@ WAYS = {
     "open": (PLAIN, "open('d/x.txt').read()", "d/x.txt"),
     "pathlib, climbing": (PLAIN, "pathlib.Path('lib/../d/x.txt').read_bytes()", "d/x.txt"),
     "os.open from a folder": (PLAIN, "os.read(os.open('x.txt', 0, dir_fd=os.open('d', 0)), 9)", "d/x.txt"),
+    "by way of the system's folders": (
+        PLAIN,
+        "os.stat('/usr/lib/../..' + os.path.abspath('d/x.txt')).st_size",
+        "d/x.txt",
+    ),
     "its size": (PLAIN, "os.path.getsize('d/x.txt')", "d/x.txt"),
     "a copy": (PLAIN, "open(shutil.copy('d/x.txt', tempfile.mkdtemp(dir=os.environ['HOME']))).read()", "d/x.txt"),
     "after chdir": (PLAIN, "os.chdir('d') or open('x.txt').read()", "d/x.txt"),

@@ -127,6 +127,30 @@ def test_the_replay_check_refuses_a_jit_that_computes_wrongly(built, before, aft
     assert "the replay check failed" in output and message in output
 
 
+REWRITING = """
+import pathlib, time
+target = pathlib.Path(sys.argv[2])
+right = target.read_bytes()
+for data, is_checked in ((%s, True), (%s, False)):
+    target.write_bytes(data)
+    while is_checked and not (target.parent.parent / "replay.replay.reply.json").exists():
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ends_well", [True, False])
+def test_only_a_scripts_last_pickle_counts_though_an_earlier_one_was_replayed(built, ends_well):
+    with_host_scripts(built)
+    versions = ("pickle.dumps([])", "right") if ends_well else ("right", "pickle.dumps([])")
+    built.write("compile3.py", (built / "compile3.py").read_text() + REWRITING % versions)
+    if ends_well:
+        assert built.compiled() == ["m"]
+        models.assert_agrees(built, "models/m", models.small_inputs())
+    else:
+        assert "it does not hold a captured TinyJit" in built.refused()
+
+
 @pytest.mark.slow
 def test_a_result_that_depends_on_unsaved_memory_is_refused(built):
     with_host_scripts(built, after="out = out + zeros")

@@ -11,7 +11,6 @@ from prebuilt.records import events, flags, recipe
 from prebuilt.records.events import Kind
 from prebuilt.records.recipe import Role
 from prebuilt.scan import tinygrad_tree
-from prebuilt.storage import pickles
 
 _BINDINGS = "tinygrad/runtime/autogen/"  # large, and full of names that are no flags
 _QUOTED = rb"""["']%s["']"""
@@ -47,8 +46,7 @@ def _other_device(job: Job, opened: dict[str, str]) -> str:
     declared = flags.device_and_renderer(job.declaration.flags)
     as_declared = [each for each in opened if device(each) == device(declared)]
     for name in filter(lambda name: name.endswith(".pkl"), job.declaration.outputs):
-        with (job.stage.out / name).open("rb") as file:
-            named = list(map(device, pickles.targets(file)))
+        named = list(map(device, job.targets_of(job.stage.out / name)))
         if device(declared) not in named and (others := [each for each in opened if device(each) in named]):
             return others[0]
     if not as_declared:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -91,6 +92,11 @@ class Child:
         if self._cancelled:
             raise Interrupted("cancelled")
         self.console.tick()
+
+    def pause(self) -> None:
+        """For work that waits beside another's. Raises once that has ended."""
+        self._tick()
+        time.sleep(0.01)
 
     @contextlib.contextmanager
     def beside(self, work: Callable[["Child"], Result]) -> Iterator[Future[Result]]:

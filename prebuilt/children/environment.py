@@ -73,9 +73,14 @@ class Environment:
         self.settings = self.settings._replace(kernels=kernels, sources=shortened)
         self.variables["CACHEDB"] = os.path.join(kernels, "tinygrad.db")
 
+    @property
+    def runs_on_cpu(self) -> bool:
+        """If not, on a GPU, which may admit one process at a time."""
+        return self.target == "CPU" or self.stand_in
+
     def require_clang(self) -> None:
         """To run a model, not just load it: CPU kernels, and Adreno ones on the emulator, are C."""
-        if (self.target == "CPU" or self.stand_in) and not self.clang:
+        if self.runs_on_cpu and not self.clang:
             raise missing_extra("running kernels on the CPU", "clang, from the system or a wheel", "toolchain")
 
     def for_child(self, scratch: Path, compile_flags: flags.Flags | None = None) -> dict[str, str]:

@@ -16,7 +16,7 @@ from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.stage import Stage
 from prebuilt.scan import sample_manifest, scan
 from prebuilt.scan.declaration import Declaration
-from prebuilt.storage import durable, files, pickles
+from prebuilt.storage import digests, durable, files, pickles
 
 
 class Host(NamedTuple):
@@ -40,6 +40,7 @@ class Job:
         self.declaration, self.recipe, self.package = declaration, made_from, package
         self.stage, self.console, self.name = stage, console, declaration.label
         self.host = host
+        self._targets: dict[digests.Stamp, list[str]] = {}
 
     @functools.cached_property
     def environment(self) -> Environment:
@@ -105,11 +106,17 @@ class Job:
             files.join(parts, path)
         if path.suffix == ".pkl":
             try:
-                with path.open("rb") as file:
-                    pickles.survey(file)
+                self.targets_of(path)
             except pickles.BrokenPickle as error:
                 raise self._failure(writer, f"{path.name} is not a whole pickle: {error}") from None
         return path
+
+    def targets_of(self, pickle: Path) -> list[str]:
+        """Of a whole file in the stage. Several checks ask, and it is walked once. Raises BrokenPickle."""
+        if (stamp := digests.stamp(str(pickle))) not in self._targets:
+            with pickle.open("rb") as file:
+                self._targets[stamp] = pickles.targets(file)
+        return self._targets[stamp]
 
     def _failure(self, what: str, cause: str) -> PrebuiltError:
         has_log = "child" in vars(self)

@@ -1,4 +1,4 @@
-"""The steps of a PrebuiltModel: metadata and compile, and beside them the references and the replay check."""
+"""The steps of a PrebuiltModel: its metadata and its compile."""
 
 import os
 from pathlib import Path
@@ -7,13 +7,13 @@ from prebuilt.children.child import Child, ChildFailed
 from prebuilt.children.console import Interrupted
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
+from prebuilt.kinds import model_checks
 from prebuilt.qualify.evidence import samples_path
 from prebuilt.records import flags
 from prebuilt.records.built import Built
 from prebuilt.scan import onnx, onnx_graph, onnx_storage
-from prebuilt.storage import pickles
 from prebuilt.tasks import compiling
-from prebuilt.tasks.compiling import Model, Replay, Replayed
+from prebuilt.tasks.compiling import Model, Replayed
 
 # The checks of a larger model wait for its compile, so that one process at a time holds it.
 _LARGEST_BESIDE = 64 << 20
@@ -26,22 +26,15 @@ def run(job: Job, pickle: str, metadata: str) -> Built:
     for notice in _notices(described, model):
         job.console.say(f"{job.name}{notice}")
     job.environment.require_clang()
-    replay = Replay(model, job.stage.path / "compiled")
-
-    def the_rest(child: Child) -> Replayed:
-        if not model.is_builtin and not isinstance(job.recipe["metadata"], str):
-            request = compiling.Extract(model.original, model.metadata, model.input_shapes)
-            child.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
-        return _check(job, child, replay)
-
     if model.is_large:
-        _compile(job, replay)
-        replayed = the_rest(job.child)
+        _compile(job, model)
+        _extract(job, job.child, model)
+        replayed = model_checks.of_finished(job, model)
     else:
-        with job.child.beside(the_rest) as checking:
-            _compile(job, replay)
-            replayed = checking.result()
-    if job.environment.target == "QCOM" and pickles.target_of([str(model.pickle)]) == flags.IR3:
+        replayed = model_checks.beside(
+            job, model, lambda: _compile(job, model), lambda child: _extract(job, child, model)
+        )
+    if job.environment.target == "QCOM" and flags.IR3 in job.targets_of(model.pickle):
         raise PrebuiltError(
             "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run",
             "repair Qualcomm's compiler library, or choose profile='qcom-ir3'",
@@ -54,7 +47,7 @@ def check_existing(job: Job, pickle: Path, metadata: Path) -> Built:
     described = onnx.read(job.model_copy(), job.declaration.onnx)
     model = _model(job, described, pickle, metadata)._replace(is_builtin=False)
     job.environment.require_clang()
-    return _built(described, _check(job, job.child, Replay(model, compiled=pickle)))
+    return _built(described, model_checks.of_finished(job, model))
 
 
 def _built(described: onnx.Model, replayed: Replayed) -> Built:
@@ -120,8 +113,15 @@ def _notices(described: onnx.Model, model: Model) -> list[str]:
     return notices
 
 
-def _compile(job: Job, replay: Replay) -> None:
-    model, what = replay.model, f"compiling {job.declaration.onnx}"
+def _extract(job: Job, child: Child, model: Model) -> None:
+    """The metadata, where neither a script nor the built-in compiler writes it."""
+    if not model.is_builtin and not isinstance(job.recipe["metadata"], str):
+        request = compiling.Extract(model.original, model.metadata, model.input_shapes)
+        child.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
+
+
+def _compile(job: Job, model: Model) -> None:
+    what = f"compiling {job.declaration.onnx}"
     compiler, extractor = job.recipe["compiler"], job.recipe["metadata"]
     if isinstance(extractor, str):
         _run_script(job, model, extractor, model.source)
@@ -133,7 +133,6 @@ def _compile(job: Job, replay: Replay) -> None:
         request = compiling.Compile(model, writes_metadata=not isinstance(extractor, str))
         kernels, lowered = job.child.task(what, compiling.COMPILE, request)
         job.console.say(f"{job.name}: {kernels} kernels; {lowered} lowered, set-up kernels included")
-    replay.compiled.touch()
 
 
 def _run_script(job: Job, model: Model, script: str, *arguments: Path) -> None:
@@ -157,17 +156,3 @@ def _fault_of(job: Job, model: Model) -> PrebuiltError | None:
     except PrebuiltError as fault:
         return fault
     return None
-
-
-def _check(job: Job, child: Child, replay: Replay) -> Replayed:
-    """All that needs no pickle comes first."""
-    model = replay.model
-    try:
-        child.task("running onnxruntime", compiling.ANSWER_PROBES, model)
-    except ChildFailed as failure:
-        model.references.unlink(missing_ok=True)
-        job.console.say(f"{job.name}: not compared with onnxruntime, which crashed: {failure.cause}")
-    on_cpu = job.environment.target == "CPU"  # a GPU may admit one process at a time
-    if on_cpu and not (model.is_builtin or model.references.exists() or replay.compiled.exists()):
-        child.task(f"running {job.declaration.onnx} without the JIT", compiling.RUN_UNJITTED, model)
-    return child.task("the replay check", compiling.REPLAY, replay)

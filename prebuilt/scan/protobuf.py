@@ -118,6 +118,8 @@ class Message:
 
 def _varint_at(data: bytes, at: int) -> tuple[int, int]:
     """The value, and where it ends."""
+    if at < len(data) and data[at] < 0x80:  # nearly all are one byte
+        return data[at], at + 1
     value = 0
     for count, byte in enumerate(data[at : at + _LONGEST_VARINT]):
         value |= (byte & 0x7F) << 7 * count

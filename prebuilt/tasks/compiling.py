@@ -35,7 +35,7 @@ class Model(NamedTuple):
 
 class Replay(NamedTuple):
     model: Model
-    compiled: Path  # appears once the pickle is written
+    go: Path  # appears once the pickle and the answers are written
 
 
 class Replayed(NamedTuple):

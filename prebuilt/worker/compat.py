@@ -131,6 +131,11 @@ def buffers(captured: Any) -> list[Any]:
     return list({id(buffer.base): buffer.base for buffer in found}.values())
 
 
+def copy_in(buffer: Any, data: bytearray) -> None:
+    """Buffer's own method for this has come and gone."""
+    buffer.allocator._copyin(buffer._buf, memoryview(data))
+
+
 def is_image(uop: Any) -> bool:
     """Whether a kernel parameter is a texture: told by its dtype, and from 0.14 by its shape."""
     return hasattr(uop.dtype, "shape") or (hasattr(uop.arg, "slot") and len(uop._shape or ()) == 3)

@@ -8,7 +8,7 @@ from tinygrad import Device, TinyJit
 from prebuilt.qualify import probes
 from prebuilt.tasks.compiling import Compile, Compiled, Extract, Model
 from prebuilt.worker import compat, lowering, model, progress, saving
-from prebuilt.worker.adreno import work_groups
+from prebuilt.worker.adreno import stand_in, work_groups
 from prebuilt.worker.metadata import extract
 from prebuilt.worker.settings import SETTINGS
 
@@ -25,7 +25,8 @@ def compile_model(request: Compile) -> Compiled:
     _save_answer(jit, subject)
 
     progress.phase("capturing")
-    jit(**model.as_tensors(probes.captured(subject)))
+    with stand_in.not_emulating_captures():
+        jit(**model.as_tensors(probes.captured(subject)))
     Device.default.synchronize()
     saving.save(jit, str(subject.pickle))
 

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from prebuilt.records import flags
+from prebuilt.worker.settings import SETTINGS
 
 
 def _setting() -> Any:
@@ -42,3 +43,12 @@ def choose_ir3() -> None:
         setting.value = flags.IR3
     elif hasattr(helpers, "QCOM_IR3"):
         helpers.QCOM_IR3.value = 1
+
+
+def open_unless_gpu() -> None:
+    """For a check that starts beside the compile, to be ready when that ends. A GPU may admit one process at a time."""
+    from tinygrad import Device
+
+    if SETTINGS.stand_in or os.environ.get("DEV", "").startswith("CPU"):
+        _ = Device.default.renderer  # it loads a compiler's library
+        Device.default.synchronize()

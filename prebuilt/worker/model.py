@@ -12,7 +12,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.qualify.rows import Arrays
 from prebuilt.scan import onnx_graph, onnx_tensors
 from prebuilt.tasks.compiling import Model
-from prebuilt.worker import onnx_checks
+from prebuilt.worker import compat, onnx_checks
 
 CONSTANT = "its output is the same whatever the inputs"
 
@@ -67,9 +67,16 @@ def _runner_of(path: Path) -> Any:
     weights = onnx_tensors.split(path, floats, skeleton)
     runner = frontend.OnnxRunner(skeleton)
     for name, (dtype, shape, data) in weights.items():
-        runner.graph_values[name] = Tensor(np.frombuffer(data, dtype).reshape(shape))
+        runner.graph_values[name] = _on_device(data, dtype, shape)
         runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
     return runner
+
+
+def _on_device(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
+    """There from the start, so that a JIT's two calls have one graph, which is scheduled once."""
+    tensor = Tensor.empty(*shape, dtype=getattr(dtypes, dtype))
+    compat.copy_in(tensor.uop.base.buffer.ensure_allocated(), data)
+    return tensor
 
 
 def _result(name: str, output: Any) -> Any:

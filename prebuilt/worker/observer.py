@@ -23,6 +23,7 @@ _LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PLUGIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # These search for code to import or to show. What they find is reported when it is read.
 _SEARCHERS = ("importlib", "zipimport", "site", "linecache", "inspect", "importlib_metadata", "pkg_resources")
+_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib")
 _EXISTENCE_TESTS = ("exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink", "ismount")
 
 _seen: set[tuple[str, ...]] = set()
@@ -33,6 +34,7 @@ def install() -> None:
     if not SETTINGS.root:
         return
     _report(Kind.STARTED, *sys.orig_argv)
+    _installed()  # before the functions that it calls are wrapped
     for name, handler in (("stat", _on_stat), ("lstat", _on_stat), ("access", _on_test), ("readlink", _on_test)):
         _wrap(name, handler)
     _wrap_open()
@@ -70,9 +72,16 @@ def _installed() -> tuple[str, ...]:
     """Folders that hold no input, even where they lie in the tree, as a .venv does."""
     import site
 
-    folders = (sys.prefix, sys.base_prefix, *site.getsitepackages(), _PLUGIN, SETTINGS.cache, SETTINGS.scratch)
+    pythons = (sys.prefix, sys.base_prefix, *site.getsitepackages())
+    folders = (*pythons, *_SYSTEM_LIBRARIES, _PLUGIN, SETTINGS.cache, SETTINGS.scratch)
     spellings = {spelled + os.sep for each in folders for spelled in (each, os.path.realpath(each))}
     return tuple(each for each in spellings if not (SETTINGS.root + os.sep).startswith(each))
+
+
+def _is_plainly_installed(path: Any) -> bool:
+    """The quick answer for most paths: tinygrad looks at every library of the system as it starts."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    return isinstance(text, str) and text.startswith(_installed()) and os.pardir not in text
 
 
 def _name_in_tree(path: Any, dir_fd: int | None = None) -> str | None:
@@ -238,7 +247,8 @@ def _wrap(name: str, handler: Callable[[Any, int | None], None]) -> None:
     original = getattr(os, name)
 
     def wrapped(path: Any, *arguments: Any, **options: Any) -> Any:
-        _handle(handler, path, options.get("dir_fd"))
+        if not _is_plainly_installed(path):
+            _handle(handler, path, options.get("dir_fd"))
         return original(path, *arguments, **options)
 
     _replace(name, wrapped)

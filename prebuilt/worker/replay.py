@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tinygrad.device import Buffer, Device
+from tinygrad.device import Buffer
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import loose, probes, samples
 from prebuilt.qualify.rows import Arrays
 from prebuilt.scan import onnx, onnx_tensors
 from prebuilt.tasks.compiling import Model, Replay, Replayed
-from prebuilt.worker import compat, loading, model, onnx_checks, progress, saving
+from prebuilt.worker import compat, devices, loading, model, onnx_checks, progress, saving
 from prebuilt.worker.runner import Runner
 
 _NAN = 0xFF  # in every byte, NaN as float16 and as float32
@@ -28,13 +28,11 @@ _SAME_COMPILER, _HALF_PRECISION = 1e-3, 2e-2  # limits: another compiler may rou
 
 def replay(request: Replay) -> Replayed:
     """It may start beside the compile, to be ready when that ends."""
-    # A GPU may admit one process at a time, and with no DEV even importing tinygrad's ONNX module opens one.
-    if not (device := os.environ.get("DEV")):
-        _wait_for(request.compiled)
-    elif device.startswith("CPU"):
-        Device.default.synchronize()
+    if not os.environ.get("DEV"):  # then even importing tinygrad's ONNX module opens a device
+        _wait_for(request.go)
+    devices.open_unless_gpu()
     check = _Check(request.model)
-    _wait_for(request.compiled)
+    _wait_for(request.go)
     progress.phase("replay check")
     return Replayed(check.run(), len(compat.kernels(check.runner.jit.captured)))
 

@@ -2,12 +2,15 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 from typing import IO, Any
 
 from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
+
+from prebuilt.worker import compat
 
 PROTOCOL = 4
 
@@ -24,7 +27,12 @@ def save(jit: Any, path: str) -> None:
 
 
 def fill(buffer: Any, byte: int) -> None:
-    buffer.allocator._copyin(buffer._buf, memoryview(bytearray([byte]) * buffer.nbytes))
+    compat.copy_in(buffer, bytearray([byte]) * buffer.nbytes)
+
+
+@functools.cache
+def _has_parts(kind: type) -> bool:
+    return kind is tuple or (dataclasses.is_dataclass(kind) and kind is not UOp)
 
 
 class _RepeatablePickler(pickle.Pickler):
@@ -48,10 +56,10 @@ class _RepeatablePickler(pickle.Pickler):
         return NotImplemented
 
     def _shared(self, value: Any) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if kind is str or kind is bytes:
             return self.by_value.setdefault(value, value)
-        if kind is not tuple and (not dataclasses.is_dataclass(kind) or kind is UOp):
+        if not _has_parts(kind):
             return self.by_value.setdefault((kind, repr(value)), value) if isinstance(value, float) else value
         if id(value) not in self.by_identity:
             self.by_identity[id(value)] = value, self._rebuilt(value)

@@ -8,12 +8,13 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from prebuilt.storage import cache
-from prebuilt.worker import buffer_numbers, compat, hooks, lowering, observer
+from prebuilt.worker import buffer_numbers, compat, hooks, leaving, lowering, observer
 from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
 
 def install() -> None:
+    leaving.install()
     _key_bytecode_by_content(SETTINGS.tinygrad)
     observer.install()
     if not SETTINGS.tinygrad:

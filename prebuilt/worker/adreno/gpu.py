@@ -35,6 +35,7 @@ class Gpu:
         self.translations: dict[bytes, Callable[[], Translation]] = {}
         self.twins: dict[int, Twin] = {}
         self.runs: set[KernelRun] = set()
+        self.is_idle = False  # then a launch is checked, and not run
         self.compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
 
     def register(self, kernel: compat.Kernel, program: Any) -> None:
@@ -54,7 +55,8 @@ class Gpu:
                     "this tinygrad never loads the constants of Mesa's kernels, so a device would compute wrongly too",
                     "qcom-ir3 needs the tinygrad of openpilot 0.11.1, or a later one",
                 )
-            self.run(launch)
+            if not self.is_idle:
+                self.run(launch)
         except NoTwin as refusal:
             self._note(KernelRun(kernel.name, How.IMPOSSIBLE, str(refusal)))
             raise PrebuiltError(f"the kernel {kernel.name} cannot run here: {refusal}", "use a device") from None

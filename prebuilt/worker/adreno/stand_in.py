@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import pickle
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from prebuilt.records.built import RanOn
@@ -41,6 +43,31 @@ def gpu() -> Gpu:
 def ran_on() -> tuple[RanOn, tuple[str, ...]]:
     """Where this process has run its kernels, and the names of those that ran as twins."""
     return adreno.summary(gpu().runs) if SETTINGS.stand_in else (RanOn.TARGET, ())
+
+
+@contextlib.contextmanager
+def not_emulating_captures() -> Iterator[None]:
+    """For a compiler that keeps no result of its capturing call. The kernels that prepare weights still run."""
+    from tinygrad import Device
+    from tinygrad.engine.jit import CapturedJit
+
+    call = CapturedJit.__call__
+
+    def idly(*arguments: Any) -> Any:
+        Device.default.synchronize()
+        gpu().is_idle = True
+        try:
+            result = call(*arguments)
+            Device.default.synchronize()
+        finally:
+            gpu().is_idle = False
+        return result
+
+    CapturedJit.__call__ = idly if SETTINGS.stand_in else call
+    try:
+        yield
+    finally:
+        CapturedJit.__call__ = call
 
 
 def _tell(run: adreno.KernelRun) -> None:

@@ -1,11 +1,9 @@
 """The replay check of a command: in a fresh process, does each saved JIT compute what its plain function did?"""
 
-import os
 import traceback
 from typing import Any
 
 import numpy as np
-from tinygrad import Device
 from tinygrad.engine import jit as tinygrad_jit
 
 from prebuilt.children.replaying import holds_jit
@@ -13,7 +11,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.records.built import Place
 from prebuilt.tasks.jits import CONSULTING, Replay, Replayed
 from prebuilt.tasks.measuring import Step
-from prebuilt.worker import loading, progress, saved_jits
+from prebuilt.worker import devices, loading, progress, saved_jits
 from prebuilt.worker.jits import calls, notes, values
 from prebuilt.worker.jits.notes import Note
 from prebuilt.worker.jits.second_opinion import Probed
@@ -27,8 +25,7 @@ class _Mismatch(Exception):
 
 
 def get_ready() -> None:
-    if os.environ.get("DEV", "").startswith("CPU"):  # a GPU may admit one process at a time
-        Device.default.synchronize()
+    devices.open_unless_gpu()
 
 
 def replay(request: Replay) -> Replayed:

@@ -35,6 +35,7 @@ struct Launch {
   u32 total[3], group_size[3];
   u32 group_id_register, group_size_register, group_offset_register, local_id_register;
   u64 has_barrier, local_size, private_size, mapping_count, fuel_per_group;
+  u64 first_group, end_group;  // the share of this core, counted along x, then y, then z
   Span *mappings;  // sorted
   Span *windows;   // for each instruction, the addresses at which its last mapping lets it start
   Thread *threads;

@@ -5,12 +5,13 @@ import functools
 import math
 import pickle
 import struct
+import threading
 from ctypes import c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.worker.adreno import native
-from prebuilt.worker.adreno.emulator import listing
+from prebuilt.worker.adreno.emulator import cores, listing
 from prebuilt.worker.adreno.emulator.listing import Unknown
 from prebuilt.worker.adreno.emulator.operands import CONSTANTS, REGISTERS
 from prebuilt.worker.adreno.emulator.translate import Needs, translate
@@ -19,6 +20,7 @@ from prebuilt.worker.adreno.memory import Memory
 
 # The instructions that one work group may spend in loops. The device's driver would have reset the GPU by then.
 FUEL = 1 << 32
+WORTH_SHARING = 1 << 20  # threads times bytes of code: less takes no longer than waking another core
 _SLOTS, _FIRST_SHARED_REGISTER, _UNUSED = 32, 48 * 4, 0xFC
 _THREAD_BYTES = REGISTERS * 6 + 16
 _MATH = ("exp2", "log2", "sin", "cos")
@@ -50,6 +52,7 @@ class _Launch(ctypes.Structure):
         *((name, c_uint32 * 3) for name in ("total", "group_size")),
         ("id_registers", c_uint32 * 4),
         *((name, c_uint64) for name in ("has_barrier", "local_size", "private_size", "mapping_count", "fuel")),
+        *((name, c_uint64) for name in ("first_group", "end_group")),
         *((name, c_void_p) for name in ("mappings", "windows", "threads", "local", "private", "widened")),
         *((name, c_uint64) for name in ("fault", "fault_place", "fault_address")),
         ("rest", c_uint8 * (4 * 8 + 1024)),
@@ -70,8 +73,13 @@ class Translation:
 
     def run(self, launch: Launch, memory: Memory) -> None:
         """Raises Unknown, before it has run anything, for a launch that asks for more than is modelled."""
+        _require_modelled(launch, self.needs)
+        groups = math.prod(-(-total // size) for total, size in zip(launch.total, launch.group_size, strict=True))
+        is_long = math.prod(launch.total) * len(self.code) >= WORTH_SHARING
+        cores.share(groups, functools.partial(self._run_groups, launch, memory), is_long)
+
+    def _run_groups(self, launch: Launch, memory: Memory, groups: range) -> None:
         needs = self.needs
-        _require_modelled(launch, needs)
         threads = math.prod(launch.group_size) if needs.has_barrier else 1
         state = _Launch(
             run_thread=self.function.address,
@@ -84,6 +92,8 @@ class Translation:
             private_size=launch.private_memory,
             mapping_count=len(memory.spans) // 2,
             fuel=FUEL,
+            first_group=groups.start,
+            end_group=groups.stop,
             mappings=ctypes.addressof(memory.spans),
         )
         _bind(state, launch, needs)
@@ -155,7 +165,7 @@ def _image(image: Image) -> _Image:
     return _Image(image.address, image.width, image.height, image.pitch, image.is_half)
 
 
-class _Scratch:
+class _Scratch(threading.local):
     """Kept between launches, since fresh pages cost more than what is written to them."""
 
     block = ctypes.create_string_buffer(0)

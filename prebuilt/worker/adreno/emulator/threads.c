@@ -1,4 +1,4 @@
-// Runs a translated kernel for every thread of a launch. The first function is the entry.
+// Runs a translated kernel for every thread of some work groups of a launch. The first function is the entry.
 
 typedef f32 Floats __attribute__((ext_vector_type(4), aligned(1)));
 typedef __fp16 Halves __attribute__((ext_vector_type(4), aligned(1)));
@@ -13,10 +13,9 @@ void run_launch(Launch *launch) {
   launch->fail = fail, launch->find = find, launch->write_texel = write_texel;
   widen_textures(launch);
   const u32 *size = launch->group_size, *total = launch->total;
-  for (u32 z = 0; z * size[2] < total[2]; z++)
-    for (u32 y = 0; y * size[1] < total[1]; y++)
-      for (u32 x = 0; x * size[0] < total[0] && !launch->fault; x++)
-        run_group(launch, (u32[]){x, y, z});
+  u64 width = (total[0] + size[0] - 1) / size[0], height = (total[1] + size[1] - 1) / size[1];
+  for (u64 group = launch->first_group; group < launch->end_group && !launch->fault; group++)
+    run_group(launch, (u32[]){group % width, group / width % height, group / width / height});
 }
 
 static void set_three(Thread *thread, u32 first, const u32 *values) {
