@@ -1,5 +1,6 @@
 """The steps of a PrebuiltModel: its metadata and its compile."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -87,6 +88,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
         is_large=size > _LARGEST_BESIDE,
         is_builtin=not isinstance(job.recipe["compiler"], str),
         samples=samples or None,
+        has_onnxruntime=bool(importlib.util.find_spec("onnxruntime")),
     )
 
 

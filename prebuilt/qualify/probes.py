@@ -7,6 +7,7 @@ import numpy as np
 
 from prebuilt.qualify.rows import Arrays
 from prebuilt.qualify.sources import Ranges, synthetic
+from prebuilt.storage import files
 from prebuilt.tasks.compiling import Model
 
 _CAPTURE_SEED, _REPLAY_SEED = 1, 2
@@ -54,7 +55,8 @@ def signed(model: Model) -> Iterator[Arrays]:
 
 def save(path: Path, answers: list[Arrays]) -> None:
     """By position, since an output's name may be any text."""
-    np.savez(path, *(array for answer in answers for array in answer.values()))
+    with files.replacing(path) as partial, open(partial, "wb") as file:  # another process may be waiting for it
+        np.savez(file, *(array for answer in answers for array in answer.values()))
 
 
 def load(path: Path, names: list[str]) -> list[Arrays]:

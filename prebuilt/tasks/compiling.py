@@ -31,6 +31,12 @@ class Model(NamedTuple):
     is_large: bool  # so large that memory matters more than seconds
     is_builtin: bool  # whether our compiler makes the pickle
     samples: str | None
+    has_onnxruntime: bool
+
+    @property
+    def awaits_unjitted(self) -> bool:
+        """Whether the compiler must give that answer: the replay check has no other that it could hold to tightly."""
+        return self.is_builtin and (self.is_half or not self.has_onnxruntime)
 
 
 class Replay(NamedTuple):

@@ -11,6 +11,7 @@ from prebuilt.worker import compat, lowering, model, progress, saving
 from prebuilt.worker.adreno import stand_in, work_groups
 from prebuilt.worker.metadata import extract
 from prebuilt.worker.settings import SETTINGS
+from prebuilt.worker.templates import Template
 
 
 def compile_model(request: Compile) -> Compiled:
@@ -18,40 +19,55 @@ def compile_model(request: Compile) -> Compiled:
     progress.phase("reading the model")
     if request.writes_metadata:
         extract(Extract(subject.original, subject.metadata, subject.input_shapes))
-    jit = TinyJit(_function_of(subject), prune=True)
-
-    # A JIT's first call is a plain run, which gives the replay check its answer at no cost.
-    progress.phase("running it without the JIT")
-    _save_answer(jit, subject)
-
-    progress.phase("capturing")
-    with stand_in.not_emulating_captures():
-        jit(**model.as_tensors(probes.captured(subject)))
-    Device.default.synchronize()
-    saving.save(jit, str(subject.pickle))
-
-    kernels = compat.kernels(jit.captured)
+    kernels = compat.kernels(_saved_jit(subject).captured)
     if table := SETTINGS.work_groups:
         tuned = work_groups.tuned_count(table, kernels)
         progress.notice(f"{tuned} of {len(kernels)} kernels use a work-group size from the table")
     return Compiled(len(kernels), lowering.count())
 
 
+def _saved_jit(subject: Model) -> Any:
+    _start_device()
+    graph, parts = model.checked_graph(subject), model.parts_of(subject)
+    template = Template(subject, parts)
+    if jit := template.filled():
+        progress.phase("putting its weights into an earlier capture")
+        saving.save(jit, str(subject.pickle))
+        if subject.awaits_unjitted:  # the replay check has begun, on another core
+            _save_answer(model.Function(subject, graph, parts), subject)
+        return jit
+
+    function = model.Function(subject, graph, parts)
+    jit = TinyJit(function, prune=True)
+    with template.recording(function):
+        _save_answer(jit, subject)  # a JIT's first call is a plain run, so this answer costs nothing
+        progress.phase("capturing")
+        with stand_in.not_emulating_captures():
+            jit(**model.as_tensors(probes.captured(subject)))
+    Device.default.synchronize()
+    saving.save(jit, str(subject.pickle))
+    template.keep(jit, function)
+    return jit
+
+
 def run_unjitted(request: Model) -> None:
     os.nice(10)  # beside a host's compiler, on the time that it leaves
-    _save_answer(_function_of(request), request)
+    _start_device()
+    _save_answer(model.function_of(request), request)
 
 
 def diagnose(request: Model) -> None:
     """After a host's script has crashed: raises if the model is the cause. It computes only shapes."""
-    _function_of(request)(**model.as_tensors(probes.checked(request)))
+    _start_device()
+    model.function_of(request)(**model.as_tensors(probes.checked(request)))
 
 
-def _function_of(subject: Model) -> Any:
-    Device.default.synchronize()  # a device that cannot start is no fault of the model's
-    return model.function_of(subject)
+def _start_device() -> None:
+    """First, since a device that cannot start is no fault of the model's."""
+    Device.default.synchronize()
 
 
 def _save_answer(function: Any, subject: Model) -> None:
+    progress.phase("running it without the JIT")
     result = function(**model.as_tensors(probes.checked(subject)))
     probes.save(subject.unjitted, [model.as_arrays(result, subject.outputs[0])])

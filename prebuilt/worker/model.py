@@ -3,7 +3,7 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tinygrad import Device, Tensor, dtypes
@@ -33,49 +33,70 @@ def as_arrays(result: Any, first_output: str) -> Arrays:
     return {name: np.array(tensor.numpy()) for name, tensor in tensors.items()}
 
 
-def function_of(model: Model) -> Any:
-    warnings.filterwarnings("ignore", message="input .* has mismatch on dtype")
+class Parts(NamedTuple):
+    """We read the weights: tinygrad builds a graph to read each, which would take a third of a warm compile."""
+
+    skeleton: Path  # the rest of the file
+    weights: dict[str, onnx_tensors.Weight]
+
+
+def parts_of(model: Model) -> Parts | None:
+    """None for a large one: the forks that lower kernels would keep a copy of weights that we had read."""
+    if model.is_large:
+        return None
+    is_kept = getattr(onnx_checks.frontend(), "is_dtype_supported", lambda _: True)  # older ones convert the others
+    floats = [name for name in ("float16", "float32") if is_kept(getattr(dtypes, name))]
+    skeleton = model.source.with_name(f"{os.getpid()}.skeleton")  # beside the external data
+    return Parts(skeleton, onnx_tensors.split(model.source, floats, skeleton))
+
+
+def checked_graph(model: Model) -> onnx_graph.Graph:
     graph = onnx_checks.check_file(model.source)
     if onnx_graph.flow(graph, graph.inputs).outputs.isdisjoint(model.outputs):
         raise PrebuiltError(CONSTANT, "check the model's export")
-    # The forks that lower kernels would keep a copy of weights that we had read.
-    runner = onnx_checks.frontend().OnnxRunner(model.source) if model.is_large else _runner_of(model.source)
-    cure = onnx_checks.WITHOUT_NODE
-    if model.guessed:
-        names = ", ".join(model.guessed)
-        cure = f"the free dimensions of {names} were taken as 1, so set input_shapes; failing that, {cure}"
+    return graph
 
-    def run(**inputs: Any) -> Any:
+
+def function_of(model: Model) -> "Function":
+    return Function(model, checked_graph(model), parts_of(model))
+
+
+class Function:
+    def __init__(self, model: Model, graph: onnx_graph.Graph, parts: Parts | None) -> None:
+        warnings.filterwarnings("ignore", message="input .* has mismatch on dtype")
+        self._model, self._graph, self.is_running = model, graph, False
+        self._runner = runner = onnx_checks.frontend().OnnxRunner(parts.skeleton if parts else model.source)
+        attributes = (value for node in runner.graph_nodes for value in node.opts.values())
+        self.constants = [each for each in (*runner.graph_values.values(), *attributes) if isinstance(each, Tensor)]
+        self.weights = {name: _on_device(weight) for name, weight in parts.weights.items()} if parts else {}
+        runner.graph_values.update(self.weights)
+        for name in self.weights:
+            runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
+
+    def __call__(self, /, **inputs: Any) -> Any:
+        self.is_running = True
         try:
-            outputs = runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
+            outputs = self._runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
         except Exception as error:
-            onnx_checks.explain(graph, error, runner, cure)
+            onnx_checks.explain(self._graph, error, self._runner, self._cure())
             raise
-        onnx_checks.check_branches(graph, runner)
-        results = {name: _result(name, outputs[name]) for name in model.outputs}
-        return results if model.all_outputs else results[model.outputs[0]]
+        finally:
+            self.is_running = False
+        onnx_checks.check_branches(self._graph, self._runner)
+        results = {name: _result(name, outputs[name]) for name in self._model.outputs}
+        return results if self._model.all_outputs else results[self._model.outputs[0]]
 
-    return run
-
-
-def _runner_of(path: Path) -> Any:
-    """We read the weights: tinygrad builds a graph to read each, which would take a third of a warm compile."""
-    frontend = onnx_checks.frontend()
-    is_kept = getattr(frontend, "is_dtype_supported", lambda _: True)  # older ones convert what the device lacks
-    floats = [name for name in ("float16", "float32") if is_kept(getattr(dtypes, name))]
-    skeleton = path.with_name(f"{os.getpid()}.skeleton")  # beside the external data
-    weights = onnx_tensors.split(path, floats, skeleton)
-    runner = frontend.OnnxRunner(skeleton)
-    for name, (dtype, shape, data) in weights.items():
-        runner.graph_values[name] = _on_device(data, dtype, shape)
-        runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
-    return runner
+    def _cure(self) -> str:
+        if not (names := ", ".join(self._model.guessed)):
+            return onnx_checks.WITHOUT_NODE
+        guess = f"the free dimensions of {names} were taken as 1, so set input_shapes"
+        return f"{guess}; failing that, {onnx_checks.WITHOUT_NODE}"
 
 
-def _on_device(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
+def _on_device(weight: onnx_tensors.Weight) -> Any:
     """There from the start, so that a JIT's two calls have one graph, which is scheduled once."""
-    tensor = Tensor.empty(*shape, dtype=getattr(dtypes, dtype))
-    compat.copy_in(tensor.uop.base.buffer.ensure_allocated(), data)
+    tensor = Tensor.empty(*weight.shape, dtype=getattr(dtypes, weight.dtype))
+    compat.copy_in(tensor.uop.base.buffer.ensure_allocated(), weight.data)
     return tensor
 
 

@@ -63,6 +63,8 @@ class _Check:
             self._require_finite(probe, actual, reference)
         ignored = self._ignored(self.probes, results, references)
 
+        if subject.awaits_unjitted:
+            _wait_for(subject.unjitted)
         # To equal onnxruntime within the tight limit proves more than to equal tinygrad, and saves lowering it again.
         unjitted = probes.load(subject.unjitted, self.outputs)
         if unjitted or not references or not self._matches(results[-1], references[-1]):

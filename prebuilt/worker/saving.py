@@ -16,14 +16,21 @@ PROTOCOL = 4
 
 
 def save(jit: Any, path: str) -> None:
-    result = jit.captured.ret
-    outputs = [tensor.uop.base.buffer for tensor in (result.values() if isinstance(result, dict) else [result])]
+    outputs = results_of(jit)
     jit.captured.free_intermediates()
     for buffer in outputs:  # a result is tied to the kernel that writes it only while it has memory
         if not buffer.is_allocated():  # one that no kernel writes holds a constant output
             fill(buffer.ensure_allocated(), 0)
     with open(path, "wb") as file:
-        _RepeatablePickler(file).dump(jit)
+        pickler = _RepeatablePickler(file)
+        if inputs := getattr(jit.captured, "expected_input_info", None):
+            inputs[:] = map(pickler.shared, inputs)
+        pickler.dump(jit)
+
+
+def results_of(jit: Any) -> list[Any]:
+    result = jit.captured.ret
+    return [tensor.uop.base.buffer for tensor in (result.values() if isinstance(result, dict) else [result])]
 
 
 def fill(buffer: Any, byte: int) -> None:
@@ -52,10 +59,10 @@ class _RepeatablePickler(pickle.Pickler):
             maker, arguments = value.__reduce_ex__(PROTOCOL)
             if isinstance(value, Buffer):
                 arguments = (*arguments[:6], min(arguments[6], 1), *arguments[7:])  # a count of live UOps
-            return maker, tuple(map(self._shared, arguments))
+            return maker, tuple(map(self.shared, arguments))
         return NotImplemented
 
-    def _shared(self, value: Any) -> Any:
+    def shared(self, value: Any) -> Any:
         kind: type = type(value)
         if kind is str or kind is bytes:
             return self.by_value.setdefault(value, value)
@@ -69,9 +76,9 @@ class _RepeatablePickler(pickle.Pickler):
         if isinstance(value, DType):
             return self.by_value.setdefault((DType, repr(value)), value)
         if type(value) is tuple:
-            parts = rebuilt = tuple(map(self._shared, value))
+            parts = rebuilt = tuple(map(self.shared, value))
         else:
-            fields = {f.name: self._shared(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            fields = {f.name: self.shared(getattr(value, f.name)) for f in dataclasses.fields(value)}
             parts, rebuilt = tuple(fields.values()), copy.copy(value)
             vars(rebuilt).clear()  # cached properties
             vars(rebuilt).update(fields)

@@ -3,12 +3,13 @@
 import functools
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prebuilt.worker import hooks
 from prebuilt.worker.settings import SETTINGS
 
 if TYPE_CHECKING:
+    from prebuilt.worker.lowering.entries import Entries
     from prebuilt.worker.lowering.maker import Maker
 
 
@@ -20,6 +21,21 @@ def install() -> None:
 def count() -> int:
     """The kernels that this process has had lowered, rather than found in the cache."""
     return _maker().kernels_lowered
+
+
+def key_for(device: Any, *parts: str | bytes) -> str | None:
+    """For an entry that holds kernels of that device. None if the cache may not be used."""
+    from prebuilt.worker.lowering.entries import key_of
+
+    conditions, renderer = _maker().conditions, device.renderer
+    state = _maker().identify(
+        lambda: conditions.of_process() + conditions.of_renderer(renderer) + conditions.of_compiler(device.compiler)
+    )
+    return state and key_of(state, *parts)
+
+
+def kept() -> "Entries":
+    return _maker().entries
 
 
 @functools.cache

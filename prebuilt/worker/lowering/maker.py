@@ -38,7 +38,7 @@ class Maker:
         self.conditions = conditions
         self.kernels_lowered = 0
         self.in_worker = False
-        self._entries, self._jobs = Entries(folder), jobs
+        self.entries, self._jobs = Entries(folder), jobs
         self._locks = Locks(os.path.join(os.path.dirname(folder), "locks"))
         self._workers: Workers[_Task] = Workers(self._prepare_worker, self._perform)
         self._methods: dict[str, Method] = {}
@@ -58,7 +58,7 @@ class Maker:
         """What `method` makes of the graph, or None if the caller must make it. A miss also makes those `beside` it."""
         if (state := self.identify(self.conditions.of_process)) is None or not (task := _task(state, method, graph)):
             return None
-        data = self._made.pop(task.key, None) or self._entries.read(task.key)
+        data = self._made.pop(task.key, None) or self.entries.read(task.key)
         if data is None and task.key not in self._failed:
             others = (_task(state, method, other) for other in beside())
             missing = {each.key: each for each in others if each and self._is_missing(each.key)}
@@ -75,8 +75,8 @@ class Maker:
         if (state := self.identify(lambda: self.conditions.of_compiler(compiler))) is None:
             return compile_it()
         key = key_of("binary", state, source)
-        if (binary := self._entries.read(key)) is None:
-            self._entries.write(key, binary := compile_it())
+        if (binary := self.entries.read(key)) is None:
+            self.entries.write(key, binary := compile_it())
         return binary
 
     def identify(self, conditions: Callable[[], str]) -> str | None:
@@ -96,7 +96,7 @@ class Maker:
         progress.detail(f"{self.kernels_lowered} kernels lowered")
 
     def _is_missing(self, key: str) -> bool:
-        return key not in self._failed and key not in self._made and self._entries.read(key) is None
+        return key not in self._failed and key not in self._made and self.entries.read(key) is None
 
     def _make(self, state: str, method: Method, tasks: list[_Task]) -> None:
         self._methods = {name: known for name, known in self._methods.items() if known.is_current()}
@@ -136,7 +136,7 @@ class Maker:
         with self._locks.making(task.key, wait) as is_ours:
             if not is_ours:
                 return Reply(busy=True)
-            if (data := self._entries.read(task.key)) is not None:
+            if (data := self.entries.read(task.key)) is not None:
                 return Reply(data)
             counter = sys.modules["tinygrad.uop.ops"].UOp.unique_num
             before = next(counter)
@@ -146,7 +146,7 @@ class Maker:
             if next(counter) != before + 1:  # it numbered a buffer, and that number is the parent's to give
                 return Reply()
             self.conditions.watch.changes()  # raises if a module that the task imported is not the hashed one
-            self._entries.write(task.key, data)
+            self.entries.write(task.key, data)
             return Reply(data, made=True)
 
 
