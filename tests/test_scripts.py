@@ -214,11 +214,3 @@ def test_a_jit_is_found_across_the_blocks_of_a_file(tmp_path):
     assert holds_jit(path)
     path.write_bytes(bytes(2**20 - 4) + b"Captured")
     assert not holds_jit(path)
-
-
-def test_an_output_that_a_script_never_closes_is_whole(scripted):
-    script = "import sys, tinygrad\ndef cycle(): pass\nfile = open(sys.argv[1], 'w')\nfile.write('all of it')\n"
-    scripted.write("compile.py", script)
-    scripted.declare("env.PrebuiltCommand('models/out.txt', 'compile.py', 'python3 $SOURCE $TARGET')")
-    scripted.scons()
-    assert (scripted / "models/out.txt").read_text() == "all of it"

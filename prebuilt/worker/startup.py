@@ -1,5 +1,6 @@
 """Makes a child import exactly the sources that were hashed, the host's own scripts included."""
 
+import atexit
 import hashlib
 import marshal
 import os
@@ -7,18 +8,19 @@ import sys
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
+from prebuilt import leaving
 from prebuilt.storage import cache
-from prebuilt.worker import buffer_numbers, compat, hooks, leaving, lowering, observer
+from prebuilt.worker import buffer_numbers, compat, hooks, lowering, observer
 from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
 
 def install() -> None:
-    leaving.install()
     _key_bytecode_by_content(SETTINGS.tinygrad)
     observer.install()
     if not SETTINGS.tinygrad:
         return
+    atexit.register(leaving.skip_last_collection)
     compat.respell_flags(SETTINGS.tinygrad)
     hooks.pin_tinygrad(SETTINGS.tinygrad)
     buffer_numbers.install()
