@@ -10,6 +10,7 @@ STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 
 # A script's JITs are observed while its job's scratch folder holds a folder of this name.
 JIT_NOTES = "jits"
+JIT_CALLED = "called"  # in that folder, once there will be something to check
 
 BACKUP = "backup"  # in a stage: the committed files, while a command runs
 

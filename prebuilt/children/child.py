@@ -110,8 +110,10 @@ class Child:
                 other._cancelled = True
 
     @contextlib.contextmanager
-    def started(self, what: str, task: Task[Request, Result], request: Request) -> Iterator[Callable[[], Result]]:
-        """Start a task now, to hide its start-up. It waits for the file `go`; the call yielded lets it finish."""
+    def started(
+        self, what: str, task: Task[Request, Result], request: Request, cue: Path
+    ) -> Iterator[Callable[[], Result]]:
+        """Start a task's process once the file `cue` appears, to hide its start-up. The call yielded has it work."""
         go = self.scratch / f"{task.function}.go"
         go.unlink(missing_ok=True)  # a job may start one task twice
 
@@ -119,7 +121,12 @@ class Child:
             go.touch()
             return running.result()
 
-        with self.beside(lambda other: other.task(what, task, request, go=go)) as running:
+        def start(other: Child) -> Result:
+            while not cue.exists() and not go.exists():
+                other.pause()
+            return other.task(what, task, request, go=go)
+
+        with self.beside(start) as running:
             yield finish
 
     def _show(self, line: str) -> None:

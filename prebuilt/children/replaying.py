@@ -8,8 +8,8 @@ from pathlib import Path
 
 from prebuilt.children.child import ChildFailed
 from prebuilt.children.job import Job
-from prebuilt.protocol import JIT_NOTES
-from prebuilt.records import recipe
+from prebuilt.protocol import JIT_CALLED, JIT_NOTES
+from prebuilt.records import flags, recipe
 from prebuilt.storage import files
 from prebuilt.tasks.jits import CONSULT, CONSULTING, NOTE, PROBED, REPLAY, Consult, Replay, Replayed
 
@@ -39,7 +39,7 @@ def observing(job: Job) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def started(job: Job, folder: Path, notes: Path) -> Iterator[Callable[[], Replayed]]:
-    """The call yielded replays the outputs in `folder`. Its first process starts now, beside the command."""
+    """The call yielded replays the outputs in `folder`. Its first process starts beside the command."""
     outputs = [folder / name for name in job.declaration.outputs]
     if not job.package:
         yield lambda: _unchecked([path for path in outputs if holds_jit(path)], "the build declares no tinygrad")
@@ -58,7 +58,7 @@ def started(job: Job, folder: Path, notes: Path) -> Iterator[Callable[[], Replay
             {place: count for part in parts for place, count in part.kernels.items()},
         )
 
-    with job.child.started(_WHAT, REPLAY, Replay(outputs, 0, notes)) as first:
+    with job.child.started(_WHAT, REPLAY, Replay(outputs, 0, notes), notes / JIT_CALLED) as first:
         yield replay
 
 
@@ -79,8 +79,8 @@ def consulting(job: Job, notes: Path) -> Iterator[Callable[[], list[str]]]:
 
     (notes / CONSULTING).touch()
     sources = {digest: Path(job.declaration.path(name)) for name, digest in models.items()}
-    request = Consult(sources, notes, job.declaration.flags.get("FLOAT16", "0") != "0")
-    with job.helper.started("the comparison with onnxruntime", CONSULT, request) as finish:
+    request = Consult(sources, notes, flags.is_half(job.declaration.flags))
+    with job.helper.started("the comparison with onnxruntime", CONSULT, request, notes / JIT_CALLED) as finish:
         yield consult
 
 

@@ -84,7 +84,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
         input_shapes=shapes,
         guessed=[name for name, value in described.inputs.items() if 0 in (value.shape or ()) and name not in shapes],
         divisors=[name for name in integers if name in described.divisors],
-        is_half=declaration.flags.get("FLOAT16", "0") != "0" or described.has_float16,
+        is_half=flags.is_half(declaration.flags) or described.has_float16,
         is_large=size > _LARGEST_BESIDE,
         is_builtin=not isinstance(job.recipe["compiler"], str),
         samples=samples or None,

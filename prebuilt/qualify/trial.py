@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from prebuilt.children.job import Job
 from prebuilt.qualify import evidence, receipts
 from prebuilt.qualify.receipts import Compared, Receipt, Run
+from prebuilt.records import flags
 from prebuilt.records.built import Precision
 from prebuilt.records.record import Qualification, ReceiptKind, Record
 from prebuilt.scan import onnx
@@ -48,7 +49,7 @@ def precision_of(graphs: Iterable[onnx.Model], job: Job) -> Precision:
     graphs = list(graphs)
     if any(graph.is_quantised for graph in graphs):
         return Precision.INT8
-    is_half = job.declaration.flags.get("FLOAT16", "0") != "0" or any(graph.has_float16 for graph in graphs)
+    is_half = flags.is_half(job.declaration.flags) or any(graph.has_float16 for graph in graphs)
     return Precision.FLOAT16 if is_half else Precision.FLOAT32
 
 

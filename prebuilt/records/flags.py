@@ -85,6 +85,10 @@ def devices(flags: Flags) -> list[str]:
     return [name for name in dict.fromkeys(named) if name]
 
 
+def is_half(flags: Flags) -> bool:
+    return flags.get("FLOAT16", "0") != "0"
+
+
 def has_own_driver(flags: Flags) -> bool:
     """Whether tinygrad drives the target itself, over USB or PCI. Then the kernel has no node for it."""
     named, plus, _ = flags.get("DEV", "").split(";")[0].rpartition("+")

@@ -104,9 +104,10 @@ class Store(NamedTuple):
             self.backend.put(f"blobs/{digest}", outputs / name)
         with contextlib.suppress(_Unreadable):  # then this mends it
             signed += [each for each in self._entry(record.recipe, scratch) if not _is_outdone(each, record, rule)]
-        entry = documents.render(typed.to_json(_Entry(FORMAT, signed[:_MOST_CANDIDATES])))
-        if len(entry) > documents.MAX_BYTES:
-            raise Miss(f"its entry would be over the limit of {documents.MAX_BYTES >> 20} MiB")
+        try:
+            entry = documents.render_readable(typed.to_json(_Entry(FORMAT, signed[:_MOST_CANDIDATES])), "its entry")
+        except PrebuiltError as error:
+            raise Miss(error.cause) from None
         (scratch / "entry.json").write_bytes(entry)
         self.backend.put(_place(record.recipe), scratch / "entry.json")
 

@@ -28,12 +28,12 @@ from prebuilt.worker.jits.seen import Capture, Fed, ModelRun, SeenCall, SeenJit,
 
 
 class Observer:
-    def __init__(self, finish: Callable[[Observer], None]) -> None:
+    def __init__(self, begin: Callable[[], None], finish: Callable[[Observer], None]) -> None:
         self.calls = 0
         self.pickled: list[SeenJit] = []
         self.captures: list[Capture] = []
         self.assignments = Assignments()
-        self._finish, self._pid = finish, 0
+        self._begin, self._finish, self._pid = begin, finish, 0
         self._by_jit: weakref.WeakKeyDictionary[Any, SeenJit] = weakref.WeakKeyDictionary()
         self._by_capture: dict[int, SeenJit] = {}
         self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -49,6 +49,8 @@ class Observer:
         def observed_call(jit: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._is_finished:
                 return call(jit, *args, **kwargs)
+            if not self.calls:
+                self._begin()
             self.calls += 1
             if jit.cnt > 1 or jit.fxn is None:
                 return call(jit, *args, **kwargs)

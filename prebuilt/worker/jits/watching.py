@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from prebuilt.protocol import JIT_NOTES
+from prebuilt.protocol import JIT_CALLED, JIT_NOTES
 from prebuilt.worker import hooks
 from prebuilt.worker.settings import SETTINGS
 
@@ -25,7 +25,7 @@ def _observe(module: ModuleType) -> None:
         return
     from prebuilt.worker.jits.observer import Observer
 
-    observer = Observer(_finish)
+    observer = Observer(Path(SETTINGS.scratch, JIT_NOTES, JIT_CALLED).touch, _finish)
     observer.watch_jits()
     for name in ("tinygrad.nn.onnx", "tinygrad.frontend.onnx"):
         hooks.after_import(name, observer.watch_models)
