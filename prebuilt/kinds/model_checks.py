@@ -25,9 +25,12 @@ def beside(job: Job, model: Model, compile_it: Callable[[], None], extract: Call
 
     Its result, a refusal too, counts only if the pickle is still that file when the compile has ended.
     """
-    compiled, early = threading.Event(), Replay(model, go=job.stage.path / "replay.go")
+    compiled, ready = threading.Event(), job.stage.path / "replay.ready"
+    early = Replay(model, job.stage.path / "replay.go", ready)
 
     def prepare(child: Child) -> _Version | None:
+        while not ready.exists() and not compiled.is_set():  # one process at a time, to leave the compile its core
+            child.pause()
         extract(child)
         _ask_onnxruntime(job, child, model)
         has_answers = model.is_builtin or model.references.exists()

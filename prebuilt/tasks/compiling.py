@@ -42,6 +42,7 @@ class Model(NamedTuple):
 class Replay(NamedTuple):
     model: Model
     go: Path  # appears once the pickle and the answers are written
+    ready: Path | None = None  # for the check to make, once it only waits for that
 
 
 class Replayed(NamedTuple):

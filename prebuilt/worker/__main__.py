@@ -18,6 +18,7 @@ from prebuilt.worker import compat
 
 
 def main(task: str, request_path: str, reply_path: str, go: str) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's others would spin on the core that a compile needs
     gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
     Path(reply_path).write_text(json.dumps(typed.to_json(_reply(task, Path(request_path), go))))
     atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped

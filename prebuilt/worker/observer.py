@@ -80,7 +80,7 @@ def _installed() -> tuple[str, ...]:
 
 def _is_plainly_installed(path: Any) -> bool:
     """The quick answer for most paths: tinygrad looks at every library of the system as it starts."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    text = os.fspath(path) if hasattr(path, "__fspath__") else path
     return isinstance(text, str) and text.startswith(_installed()) and os.pardir not in text
 
 

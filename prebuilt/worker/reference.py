@@ -75,7 +75,6 @@ def try_outputs(path: StrPath, feeds: list[rows.Arrays], names: list[str]) -> li
 
 
 def answer_probes(request: Model) -> None:
-    os.nice(10)  # beside a compile, on the time that it leaves
     if answers := try_outputs(request.original, probes.standard(request), request.outputs):
         probes.save(request.references, answers)
 

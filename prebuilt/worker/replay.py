@@ -29,12 +29,18 @@ _SAME_COMPILER, _HALF_PRECISION = 1e-3, 2e-2  # limits: another compiler may rou
 def replay(request: Replay) -> Replayed:
     """It may start beside the compile, to be ready when that ends."""
     if not os.environ.get("DEV"):  # then even importing tinygrad's ONNX module opens a device
-        _wait_for(request.go)
+        _wait_to_go(request)
     devices.open_unless_gpu()
     check = _Check(request.model)
-    _wait_for(request.go)
+    _wait_to_go(request)
     progress.phase("replay check")
     return Replayed(check.run(), len(compat.kernels(check.runner.jit.captured)))
+
+
+def _wait_to_go(request: Replay) -> None:
+    if request.ready:
+        request.ready.touch()
+    _wait_for(request.go)
 
 
 def _wait_for(path: Path) -> None:

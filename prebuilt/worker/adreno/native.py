@@ -28,7 +28,7 @@ def compile_c(source: str) -> bytes:
     if machine.architecture() not in _TARGETS:
         raise PrebuiltError(f"Adreno kernels run on {' and '.join(_TARGETS)} only", "use such a machine, or a device")
     options = (*_SAME_EVERYWHERE, *_FREESTANDING, *_TARGETS[machine.architecture()])
-    command = [os.environ.get("CC", "clang"), "-c", "-x", "c", "-O1", "-w", *options, "-", "-o", "-"]
+    command = [os.environ.get("CC", "clang"), "-c", "-x", "c", "-O2", "-w", *options, "-", "-o", "-"]
     done = subprocess.run(command, input=source.encode(), capture_output=True)
     if done.returncode:
         raise PrebuiltError(f"clang failed on a kernel: {done.stderr.decode(errors='replace'):.600}")

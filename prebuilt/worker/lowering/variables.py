@@ -8,8 +8,9 @@ from typing import Any
 
 Read = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]  # the arguments of a call of getenv
 
-# They say where things are, and in what language to speak. The compilers that they lead to are in a binary's key.
-_PLACES = re.compile(r"PATH|PYTHONPATH|HOME|TMPDIR|PWD|OLDPWD|SHLVL|_|CC|CACHEDB|LANG|LC_.*|PREBUILT_.*")
+# They say where things are, in what language to speak, and how numpy is to run. The compilers that they lead to are
+# in a binary's key.
+_PLACES = re.compile(r"PATH|PYTHONPATH|HOME|TMPDIR|PWD|OLDPWD|SHLVL|_|CC|CACHEDB|LANG|LC_.*|PREBUILT_.*|OPENBLAS_.*")
 
 
 class Variables:

@@ -1,35 +1,31 @@
 """Shares the work groups of a launch among cores. Groups know nothing of each other, as on the GPU."""
 
-import functools
 import itertools
-import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 
 from prebuilt.worker.lowering import workers
 from prebuilt.worker.settings import SETTINGS
 
-_MOST = 4  # each converts the textures for itself
+MOST = 4  # each converts the textures for itself
 
 
-def share(groups: int, run: Callable[[range], None], is_long: bool) -> None:
-    """The error that is raised is the first group's, as on one core."""
-    count = min(groups, workers.cores(), SETTINGS.jobs or _MOST, _MOST) if is_long else 1
-    bounds = [groups * part // count for part in range(count + 1)] if count else [0, 0]
-    own, *others = itertools.starmap(range, itertools.pairwise(bounds))
-    try:
-        running = [_pool(os.getpid()).submit(run, part) for part in others]
-    except RuntimeError:  # Python is exiting, which is when a script's plain functions are run
-        own, running = range(groups), []
-    try:
-        run(own)
-    finally:
-        wait(running)
-    for each in running:
-        each.result()
+def divide(groups: int, is_long: bool) -> list[range]:
+    count = min(workers.cores(), SETTINGS.jobs or MOST, MOST) if is_long else 1
+    bounds = (groups * part // count for part in range(count + 1))
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds) if start < stop]
 
 
-@functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """A fork has none of its parent's threads."""
-    return ThreadPoolExecutor(_MOST - 1)
+def run(calls: list[Callable[[], None]]) -> None:
+    """Each is of native code, which lets the others run."""
+    started = []
+    for call in calls[1:]:
+        try:
+            (thread := threading.Thread(target=call)).start()
+            started.append(thread)
+        except RuntimeError:  # Python is exiting, which is when a script's plain functions are run
+            call()
+    for call in calls[:1]:
+        call()
+    for thread in started:
+        thread.join()

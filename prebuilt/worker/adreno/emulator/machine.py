@@ -4,8 +4,6 @@ import ctypes
 import functools
 import math
 import pickle
-import struct
-import threading
 from ctypes import c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
@@ -76,9 +74,15 @@ class Translation:
         _require_modelled(launch, self.needs)
         groups = math.prod(-(-total // size) for total, size in zip(launch.total, launch.group_size, strict=True))
         is_long = math.prod(launch.total) * len(self.code) >= WORTH_SHARING
-        cores.share(groups, functools.partial(self._run_groups, launch, memory), is_long)
+        shares = [self._share(launch, memory, *each) for each in enumerate(cores.divide(groups, is_long))]
+        cores.run([functools.partial(_run_launch(), ctypes.byref(state)) for state in shares])
+        for state in shares:  # the first fault is the first group's, as on one core
+            if state.fault:
+                instructions = listing.read(self.code, self.mesa)
+                culprit = instructions[min(state.fault_place, len(instructions) - 1)]
+                raise PrebuiltError(f"{culprit}, {_FAULTS[state.fault].format(address=state.fault_address)}")
 
-    def _run_groups(self, launch: Launch, memory: Memory, groups: range) -> None:
+    def _share(self, launch: Launch, memory: Memory, core: int, groups: range) -> _Launch:
         needs = self.needs
         threads = math.prod(launch.group_size) if needs.has_barrier else 1
         state = _Launch(
@@ -103,15 +107,11 @@ class Translation:
             "local": launch.local_memory,
             "private": threads * launch.private_memory,
         }
-        held = {name: ctypes.create_string_buffer(size) for name, size in sizes.items()}
-        for name, block in held.items():
+        state.held = {name: ctypes.create_string_buffer(size) for name, size in sizes.items()}
+        for name, block in state.held.items():
             setattr(state, name, ctypes.addressof(block))
-        state.widened = _scratch.at_least(sum(t.width * t.height * 16 for t in state.textures if t.is_half))
-        _run_launch()(ctypes.byref(state))
-        if state.fault:
-            instructions = listing.read(self.code, self.mesa)
-            culprit = instructions[min(state.fault_place, len(instructions) - 1)]
-            raise PrebuiltError(f"{culprit}, {_FAULTS[state.fault].format(address=state.fault_address)}")
+        state.widened = _scratch[core].at_least(sum(t.width * t.height * 16 for t in state.textures if t.is_half))
+        return state
 
 
 def _require_modelled(launch: Launch, needs: Needs) -> None:
@@ -141,7 +141,9 @@ def _bind(state: _Launch, launch: Launch, needs: Needs) -> None:
     constants = launch.constants.ljust(CONSTANTS * 4, b"\0")
     ctypes.memmove(state.constants, constants, CONSTANTS * 4)
     if needs.reads_half_constants:
-        state.half_floats[:], state.half_integers[:] = _half_constants(constants, launch.demotes_constants)
+        floats, integers = _half_constants(constants, launch.demotes_constants)
+        ctypes.memmove(state.half_floats, floats, CONSTANTS * 2)
+        ctypes.memmove(state.half_integers, integers, CONSTANTS * 2)
     for slot in needs.textures:
         state.textures[slot] = _image(launch.textures[slot])
     for slot in needs.images:
@@ -150,22 +152,22 @@ def _bind(state: _Launch, launch: Launch, needs: Needs) -> None:
         state.border[:] = launch.borders[slot]
 
 
-def _half_constants(constants: bytes, demoted: bool) -> tuple[list[int], list[int]]:
+def _half_constants(constants: bytes, demoted: bool) -> tuple[bytes, bytes]:
     """As floats and as integers. Each is a whole constant made narrow, or else two are packed into one."""
     import numpy as np
 
-    halves = list(struct.unpack_from(f"<{CONSTANTS * 2}H", constants))
     if not demoted:
-        return halves[:CONSTANTS], halves[:CONSTANTS]
+        return constants, constants
     with np.errstate(all="ignore"):  # most are not floats at all
-        return np.frombuffer(constants, "<f4", CONSTANTS).astype("<f2").view("<u2").tolist(), halves[::2]
+        floats = np.frombuffer(constants, "<f4", CONSTANTS).astype("<f2")
+    return floats.tobytes(), np.frombuffer(constants, "<u4", CONSTANTS).astype("<u2").tobytes()
 
 
 def _image(image: Image) -> _Image:
     return _Image(image.address, image.width, image.height, image.pitch, image.is_half)
 
 
-class _Scratch(threading.local):
+class _Scratch:
     """Kept between launches, since fresh pages cost more than what is written to them."""
 
     block = ctypes.create_string_buffer(0)
@@ -176,7 +178,7 @@ class _Scratch(threading.local):
         return ctypes.addressof(self.block)
 
 
-_scratch = _Scratch()
+_scratch = [_Scratch() for _ in range(cores.MOST)]
 
 
 @functools.cache
