@@ -14,11 +14,12 @@ _NEED_NO_FINALISING = {"tinygrad", "SCons", *sys.stdlib_module_names}  # but for
 def skip_last_collection() -> None:
     """For `atexit`. Does nothing if the host's code may count on that collection, as to close its output."""
     objects = gc.get_objects()
-    finalised = {kind for kind in set(map(type, objects)) if any("__del__" in vars(base) for base in kind.__mro__)}
+    kinds = list(map(type, objects))
+    finalised = {kind for kind in set(kinds) if any("__del__" in vars(base) for base in kind.__mro__)}
     streams = {kind for kind in finalised if issubclass(kind, io.IOBase)}
     if any(str(kind.__module__).partition(".")[0] not in _NEED_NO_FINALISING for kind in finalised - streams):
         return
-    if not any(map(_is_open_output, itertools.compress(objects, map(streams.__contains__, map(type, objects))))):
+    if not any(map(_is_open_output, itertools.compress(objects, map(streams.__contains__, kinds)))):
         gc.freeze()
 
 

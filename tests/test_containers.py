@@ -95,3 +95,11 @@ def test_it_is_built_verified_inspected_and_loaded(tree, form):
     jit = json.loads(tree.prebuilt("inspect", "--json", "models/m.pkl"))["jits"]["['run']"]
     assert (jit["kernels"], jit["bytes"]["weights"]) == (2, 400) and jit["bytes"]["code"]
     assert tree.run(tree.python, "-c", DAEMON) == "[200.0, 208.0]\n"
+
+
+def test_the_target_and_the_end_are_found_wherever_they_lie_among_plain_opcodes():
+    for count in range(0, 700, 3):
+        data = pickle.dumps([*[ord(".")] * count, 1.5, ord("Q") << 8, "QCOM", *[None] * count], 4)
+        assert pickles.survey(io.BytesIO(data)) == "QCOM"
+        with pytest.raises(pickles.BrokenPickle, match="cut short"):
+            pickles.survey(io.BytesIO(data[:-1]))

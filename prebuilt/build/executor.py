@@ -1,5 +1,6 @@
 """Where a job runs. The choice changes nothing about what the job is."""
 
+import contextlib
 from typing import Protocol
 
 from prebuilt import machine
@@ -11,7 +12,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.kinds import Spec
 from prebuilt.records import flags
 from prebuilt.records.built import Built, RanOn
-from prebuilt.storage import files, pickles
+from prebuilt.storage import pickles
 from prebuilt.tasks.jits import TIME, Measurement, Rerun, Time
 from prebuilt.tasks.measuring import Measured
 from prebuilt.tasks.samples import MEASURE
@@ -63,7 +64,8 @@ def _with_toolchain(built: Built, job: Job) -> Built:
     environment, used = job.environment, job.environment.facts
     target = environment.target
     if job.package and not target:  # the flags left the choice to tinygrad
-        target = pickles.target_of(files.parts(job.stage.out / job.declaration.outputs[0]))
+        with contextlib.suppress(pickles.BrokenPickle):
+            target = next(iter(job.targets_of(job.stage.out / job.declaration.outputs[0])), "")
     return built._replace(
         target=target,
         cpu=machine.cpu() if target == "CPU" else None,

@@ -19,7 +19,7 @@ def with_origins(built: Built, job: Job, observed: Observed) -> Built:
     for name in (*recipe.inputs(job.recipe), *observed.files):
         with contextlib.suppress(PrebuiltError):
             if name.endswith(".onnx"):
-                checkpoints.append(onnx.read(job.declaration.path(name)).properties.get("model_checkpoint"))
+                checkpoints.append(onnx.properties(job.declaration.path(name)).get("model_checkpoint"))
     return built._replace(
         checkpoint=", ".join(filter(None, checkpoints))[:_LONGEST],
         tinygrad_commit=git.commit(os.path.dirname(job.package)) if job.declaration.tinygrad and job.package else "",

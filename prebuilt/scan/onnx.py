@@ -66,6 +66,12 @@ def read(path: files.StrPath, name: str = "") -> Model:
     return model._replace(external=sorted({os.path.normpath(location) for location in model.external}))
 
 
+def properties(path: files.StrPath) -> dict[str, str]:
+    """Without the time that reading its graph takes."""
+    with opened(path) as root:
+        return pairs(root, ModelField.METADATA_PROPS)
+
+
 def _is_inside(folder: str, location: str) -> bool:
     return os.path.realpath(os.path.join(folder, location)).startswith(folder.rstrip(os.sep) + os.sep)
 
@@ -91,8 +97,8 @@ def _model(root: Message) -> Model:
     ops = [node.text(NodeField.OP_TYPE) for node in nodes]
     # Of a repeated field, text gives the last: here the second argument.
     divisors = {node.text(NodeField.INPUT) for node, op in zip(nodes, ops, strict=True) if op in ("Div", "Mod")}
-    properties = pairs(root, ModelField.METADATA_PROPS)
-    return Model(inputs, outputs, properties, external, has_float16, "QuantizeLinear" in ops, divisors)
+    listed = pairs(root, ModelField.METADATA_PROPS)
+    return Model(inputs, outputs, listed, external, has_float16, "QuantizeLinear" in ops, divisors)
 
 
 def _tensors(graph: Message, nodes: list[Message], depth: int) -> Iterator[Message]:

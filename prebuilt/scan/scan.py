@@ -86,7 +86,8 @@ def scan(declaration: Declaration, recorded: Recipe | None, snapshot: Snapshot) 
 
     for name in inputs.present(Role.ONNX):
         try:
-            for external in _external_data(declaration, name, snapshot) if name not in inputs.pointers else ():
+            digest = inputs.by_role[Role.ONNX][name]
+            for external in _external_data(declaration, name, digest, snapshot) if name not in inputs.pointers else ():
                 inputs.add(external, Role.EXTERNAL)
         except NotOnnxError:
             pass  # its digest is all there is to know, and a compile will say what is wrong with it
@@ -111,15 +112,16 @@ def scan(declaration: Declaration, recorded: Recipe | None, snapshot: Snapshot) 
     return Scan(present, tuple(inputs.faults), tuple(inputs.pointers), package)
 
 
-def _external_data(declaration: Declaration, name: str, snapshot: Snapshot) -> list[str]:
+def _external_data(declaration: Declaration, name: str, digest: str, snapshot: Snapshot) -> list[str]:
     def read(_: list[str]) -> list[str]:
         from prebuilt.scan import onnx
 
         return onnx.read(path, name).external
 
-    path = declaration.path(name)
-    locations = snapshot.digests.remember("external", files.parts(path), read)
-    return [os.path.join(os.path.dirname(name), location) for location in locations]
+    path, found = declaration.path(name), snapshot.digests.external_data
+    if (path, digest) not in found:  # a new model is too young to be remembered, and its build scans it four times
+        found[path, digest] = snapshot.digests.remember("external", files.parts(path), read)
+    return [os.path.join(os.path.dirname(name), location) for location in found[path, digest]]
 
 
 def import_path(declaration: Declaration, package: str | None) -> list[str]:

@@ -37,6 +37,12 @@ def of_bytes(paths: Iterable[files.StrPath], start: bytes = b"") -> str:
     return hasher.hexdigest()
 
 
+def of_sources(package: str) -> str:
+    """Of a package of our own, for the keys of what it keeps in the cache."""
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(package) for name in names)
+    return of_bytes(sorted(path for path in paths if path.endswith((".py", ".c", ".h"))))
+
+
 def _content(paths: list[str]) -> tuple[str, bool]:
     for path in paths:
         if os.path.getsize(path) <= files.POINTER_BYTES:
@@ -73,6 +79,7 @@ class Digests:
         saved = self.path and cache.is_private(cache.folder()) and cache.read_entry(self.path)
         self.known: dict[str, tuple[bytes, object]] = marshal.loads(saved) if saved else {}
         self.changed = False
+        self.external_data: dict[tuple[str, str], list[str]] = {}  # by a model's path and digest, for this run only
         self._prefetched: dict[tuple[str, ...], tuple[str, bool]] = {}
 
     def remember(self, kind: str, paths: list[str], compute: Callable[[list[str]], T]) -> T:

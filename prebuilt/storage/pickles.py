@@ -5,7 +5,10 @@ Besides the plain one, two start with a little-endian int64 length and that many
 - with a block: the data of every buffer that the opcodes name by a persistent id, (size, dtype, offset).
 """
 
+import collections
+import functools
 import os
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -16,7 +19,7 @@ from prebuilt.storage import files
 _WORDS = {name.encode() for name in (*machine.DEVICES, "IR3")}
 _LENGTH_BYTES = {-2: 1, -3: 4, -4: 4, -5: 8}  # by pickletools' TAKEN_FROM_ARGUMENT codes
 _STOP, _NEXT_BUFFER, _PERSISTENT_ID = b".", b"\x97", b"Q"
-_MAX_LINE = 1 << 16
+_MAX_LINE, _BLOCK = 1 << 16, 512
 
 
 class BrokenPickle(PrebuiltError):
@@ -62,12 +65,12 @@ def targets(file: BinaryIO) -> list[str]:
 def _checked_words(file: BinaryIO) -> set[str]:
     import pickletools
 
-    sizes = {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
+    sizes = _argument_sizes()
     end = file.seek(0, os.SEEK_END)
     length = opcodes_length(file)
     first = file.tell()
     words, buffers, has_block, read = set(), 0, False, file.read
-    while (opcode := read(1)) != _STOP:
+    while (opcode := _next_of_note(file)) != _STOP:
         size = sizes.get(opcode)
         if size is None:
             raise BrokenPickle(f"byte {file.tell() - 1} is no opcode" if opcode else "it is cut short")
@@ -91,6 +94,31 @@ def _checked_words(file: BinaryIO) -> set[str]:
     elif (present := sum(1 for _ in buffer_spans(file, stop))) != buffers:
         raise BrokenPickle(f"it has {present} out-of-band buffers, and needs {buffers}")
     return words
+
+
+@functools.cache
+def _argument_sizes() -> dict[bytes, int]:
+    import pickletools
+
+    return {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
+
+
+@functools.cache
+def _plain_run() -> re.Pattern[bytes]:
+    """Opcodes of a fixed size that tell us nothing. A JIT has hundreds of thousands."""
+    by_size: dict[int, bytes] = collections.defaultdict(bytes)
+    for opcode, size in _argument_sizes().items():
+        if size >= 0 and opcode not in (_STOP, _NEXT_BUFFER, _PERSISTENT_ID):
+            by_size[size] += re.escape(opcode)
+    return re.compile(b"(?:%s)*" % b"|".join(b"[%s].{%d}" % (by_size[size], size) for size in sorted(by_size)), re.S)
+
+
+def _next_of_note(file: BinaryIO) -> bytes:
+    block = file.read(_BLOCK)
+    skipped = _plain_run().match(block)
+    assert skipped
+    file.seek(skipped.end() - len(block), os.SEEK_CUR)
+    return file.read(1)
 
 
 def _check_block(file: BinaryIO, start: int, end: int) -> None:
