@@ -12,6 +12,8 @@ STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 JIT_NOTES = "jits"
 JIT_CALLED = "called"  # in that folder, once there will be something to check
 
+READY = ".ready"  # after the name of the file that a task waits for: it has nothing else left to do
+
 BACKUP = "backup"  # in a stage: the committed files, while a command runs
 
 # At the top of a release.

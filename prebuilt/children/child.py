@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Generic
 
 from prebuilt.children import process
 from prebuilt.children.console import Console, Interrupted
 from prebuilt.children.environment import Environment
 from prebuilt.errors import PrebuiltError
-from prebuilt.protocol import NOTICE, PHASE
+from prebuilt.protocol import NOTICE, PHASE, READY
 from prebuilt.records import flags
 from prebuilt.storage import typed
 from prebuilt.tasks import Nothing, Reply, Request, Result, Task
@@ -36,6 +37,23 @@ class ChildFailed(PrebuiltError):
         return f"{self.what} failed: {self.cause}\n{self.details}"
 
 
+class Waiting(Generic[Result]):
+    """A task that was started ahead. It prepares, and then waits until it is needed."""
+
+    def __init__(self, go: Path, running: Future[Result]) -> None:
+        self._go, self._running = go, running
+
+    def is_ready(self) -> bool:
+        return os.path.exists(f"{self._go}{READY}")
+
+    def begin(self) -> None:
+        self._go.touch()
+
+    def result(self) -> Result:
+        self.begin()
+        return self._running.result()
+
+
 class Child:
     def __init__(self, name: str, environment: Environment, cwd: str, scratch: Path, console: Console) -> None:
         self.name, self.environment, self.cwd = name, environment, cwd
@@ -45,21 +63,17 @@ class Child:
 
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
         self._in_traceback = self._cancelled = False
+        self._go = ""
 
     def task(
-        self,
-        what: str,
-        task: Task[Request, Result],
-        request: Request,
-        with_flags: flags.Flags | None = None,
-        go: Path | None = None,
+        self, what: str, task: Task[Request, Result], request: Request, with_flags: flags.Flags | None = None
     ) -> Result:
-        """Have the worker do a task. `what` names it in a failure. With `go`, it waits for that file to begin."""
+        """Have the worker do a task. `what` names it in a failure."""
         request_path, reply_path = (self.scratch / f"{task.function}.{part}.json" for part in ("request", "reply"))
         request_path.write_text(json.dumps(typed.to_json(request)))
         reply_path.unlink(missing_ok=True)
         worker = [self.environment.python, "-P", "-m", "prebuilt.worker", task.function]
-        self.run(what, [*worker, request_path, reply_path, go or ""], with_flags)
+        self.run(what, [*worker, request_path, reply_path], with_flags)
         if not reply_path.exists():
             raise self.failure(what, "it ended without a result")
         reply = typed.parse(Reply, json.loads(reply_path.read_text()), reply_path)
@@ -83,7 +97,7 @@ class Child:
                 self.console.log(line)
                 self._show(line.decode(errors="replace"))
 
-            variables = self.environment.for_child(self.scratch, with_flags)
+            variables = self.environment.for_child(self.scratch, with_flags, self._go)
             status = process.run(words, self.cwd, variables, on_line, self._tick, ended)
         if status:
             raise self.failure(what, self._cause(status))
@@ -111,23 +125,19 @@ class Child:
 
     @contextlib.contextmanager
     def started(
-        self, what: str, task: Task[Request, Result], request: Request, cue: Path
-    ) -> Iterator[Callable[[], Result]]:
-        """Start a task's process once the file `cue` appears, to hide its start-up. The call yielded has it work."""
-        go = self.scratch / f"{task.function}.go"
-        go.unlink(missing_ok=True)  # a job may start one task twice
-
-        def finish() -> Result:
-            go.touch()
-            return running.result()
+        self, what: str, task: Task[Request, Result], request: Request, cue: Path | None = None
+    ) -> Iterator[Waiting[Result]]:
+        """Start a task's process ahead, to hide its start-up: at once, or when the file `cue` appears."""
+        go = self.scratch / f"{task.function}.{os.urandom(4).hex()}.go"
 
         def start(other: Child) -> Result:
-            while not cue.exists() and not go.exists():
+            while cue and not cue.exists() and not go.exists():
                 other.pause()
-            return other.task(what, task, request, go=go)
+            other._go = str(go)
+            return other.task(what, task, request)
 
         with self.beside(start) as running:
-            yield finish
+            yield Waiting(go, running)
 
     def _show(self, line: str) -> None:
         if line.startswith(PHASE):

@@ -47,6 +47,7 @@ class Environment:
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
+            "OPENBLAS_THREAD_TIMEOUT": "4",  # the least: numpy's idle threads would spin on cores that a compile needs
         }
         self.facts = Built(python=platform.python_version(), numpy=toolchain.version_of("numpy") or "")
         self.settings = startup.Settings(self.cache, package, self.stand_in)
@@ -83,8 +84,8 @@ class Environment:
         if self.runs_on_cpu and not self.clang:
             raise missing_extra("running kernels on the CPU", "clang, from the system or a wheel", "toolchain")
 
-    def for_child(self, scratch: Path, compile_flags: flags.Flags | None = None) -> dict[str, str]:
-        settings = json.dumps(typed.to_json(self.settings._replace(scratch=str(scratch))))
+    def for_child(self, scratch: Path, compile_flags: flags.Flags | None = None, go: str = "") -> dict[str, str]:
+        settings = json.dumps(typed.to_json(self.settings._replace(scratch=str(scratch), go=go)))
         return self.variables | (self.flags if compile_flags is None else compile_flags) | {startup.VARIABLE: settings}
 
 

@@ -49,7 +49,7 @@ def started(job: Job, folder: Path, notes: Path) -> Iterator[Callable[[], Replay
         if not (count := sum(map(holds_jit, outputs))):
             reason = "the command pickled a JIT, but wrote it in no form that loads as a pickle"
             return _unchecked(outputs[:1] if any(notes.glob(f"*{NOTE}")) else [], reason)
-        parts = [first(), *(job.child.task(_WHAT, REPLAY, Replay(outputs, n, notes)) for n in range(1, count))]
+        parts = [first.result(), *(job.child.task(_WHAT, REPLAY, Replay(outputs, n, notes)) for n in range(1, count))]
         return Replayed(
             [place for part in parts for place in part.checked],
             {place: reason for part in parts for place, reason in part.unchecked.items()},
@@ -72,7 +72,7 @@ def consulting(job: Job, notes: Path) -> Iterator[Callable[[], list[str]]]:
 
     def consult() -> list[str]:
         try:
-            return finish() if any(notes.glob(f"*{PROBED}")) else []
+            return waiting.result() if any(notes.glob(f"*{PROBED}")) else []
         except ChildFailed as crash:  # its own fault says nothing of the pickle
             job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
             return []
@@ -80,7 +80,7 @@ def consulting(job: Job, notes: Path) -> Iterator[Callable[[], list[str]]]:
     (notes / CONSULTING).touch()
     sources = {digest: Path(job.declaration.path(name)) for name, digest in models.items()}
     request = Consult(sources, notes, flags.is_half(job.declaration.flags))
-    with job.helper.started("the comparison with onnxruntime", CONSULT, request, notes / JIT_CALLED) as finish:
+    with job.helper.started("the comparison with onnxruntime", CONSULT, request, notes / JIT_CALLED) as waiting:
         yield consult
 
 

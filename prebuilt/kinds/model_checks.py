@@ -9,7 +9,7 @@ from prebuilt.children.child import Child, ChildFailed
 from prebuilt.children.job import Job
 from prebuilt.storage import digests, pickles
 from prebuilt.tasks import compiling
-from prebuilt.tasks.compiling import Model, Replay, Replayed
+from prebuilt.tasks.compiling import Model, Replayed
 
 _WHAT = "the replay check"
 _Version = tuple[digests.Stamp, str]  # of a file, with its digest
@@ -17,7 +17,7 @@ _Version = tuple[digests.Stamp, str]  # of a file, with its digest
 
 def of_finished(job: Job, model: Model) -> Replayed:
     _ask_onnxruntime(job, job.child, model)
-    return job.child.task(_WHAT, compiling.REPLAY, Replay(model, go=model.pickle))
+    return job.child.task(_WHAT, compiling.REPLAY, model)
 
 
 def beside(job: Job, model: Model, compile_it: Callable[[], None], extract: Callable[[Child], None]) -> Replayed:
@@ -25,11 +25,10 @@ def beside(job: Job, model: Model, compile_it: Callable[[], None], extract: Call
 
     Its result, a refusal too, counts only if the pickle is still that file when the compile has ended.
     """
-    compiled, ready = threading.Event(), job.stage.path / "replay.ready"
-    early = Replay(model, job.stage.path / "replay.go", ready)
+    compiled = threading.Event()
 
     def prepare(child: Child) -> _Version | None:
-        while not ready.exists() and not compiled.is_set():  # one process at a time, to leave the compile its core
+        while not replay.is_ready() and not compiled.is_set():  # one process at a time, to leave the compile its core
             child.pause()
         extract(child)
         _ask_onnxruntime(job, child, model)
@@ -38,18 +37,15 @@ def beside(job: Job, model: Model, compile_it: Callable[[], None], extract: Call
             child.task(f"running {job.declaration.onnx} without the JIT", compiling.RUN_UNJITTED, model)
         _wait_for_pickle(job, child, model.pickle, compiled)
         version = _version(model.pickle)
-        early.go.touch()
+        replay.begin()
         return version
 
-    with (
-        job.child.beside(lambda child: child.task(_WHAT, compiling.REPLAY, early)) as replaying,
-        job.child.beside(prepare) as preparing,
-    ):
+    with job.child.started(_WHAT, compiling.REPLAY, model) as replay, job.child.beside(prepare) as preparing:
         compile_it()
         compiled.set()
         if preparing.result() == _version(model.pickle):
-            return replaying.result()
-    return job.child.task(_WHAT, compiling.REPLAY, early)
+            return replay.result()
+    return job.child.task(_WHAT, compiling.REPLAY, model)
 
 
 def _ask_onnxruntime(job: Job, child: Child, model: Model) -> None:
@@ -61,6 +57,7 @@ def _ask_onnxruntime(job: Job, child: Child, model: Model) -> None:
 
 
 def _wait_for_pickle(job: Job, child: Child, pickle: Path, compiled: threading.Event) -> None:
+    """On a GPU, for the compile's end: it may admit one process at a time."""
     before = broken = None
     while not compiled.is_set():
         with contextlib.suppress(OSError, pickles.BrokenPickle):

@@ -39,12 +39,6 @@ class Model(NamedTuple):
         return self.is_builtin and (self.is_half or not self.has_onnxruntime)
 
 
-class Replay(NamedTuple):
-    model: Model
-    go: Path  # appears once the pickle and the answers are written
-    ready: Path | None = None  # for the check to make, once it only waits for that
-
-
 class Replayed(NamedTuple):
     agrees_with_onnxruntime: bool
     kernels: int
@@ -69,5 +63,5 @@ COMPILE = Task("compiler.compile_model", Compile, Compiled)
 ANSWER_PROBES = Task("reference.answer_probes", Model, Nothing)
 RUN_UNJITTED = Task("compiler.run_unjitted", Model, Nothing)
 DIAGNOSE = Task("compiler.diagnose", Model, Nothing)
-REPLAY = Task("replay.replay", Replay, Replayed)
+REPLAY = Task("replay.replay", Model, Replayed)
 PROBE = Task("probe.probe", Nothing, Probed)

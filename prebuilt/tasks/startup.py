@@ -18,3 +18,4 @@ class Settings(NamedTuple):
     withheld: tuple[str, ...] = ()  # the variables of scons's ENV that the process does not get
     is_far: bool = False  # whether the tree is a copy, which may lack files
     scratch: str = ""  # a folder in which to leave findings for the parent
+    go: str = ""  # for a task that was started ahead, the file whose appearance has it begin

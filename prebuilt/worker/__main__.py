@@ -1,4 +1,4 @@
-"""`python -m prebuilt.worker TASK REQUEST REPLY GO`: run one task of prebuilt.tasks, from JSON to JSON."""
+"""`python -m prebuilt.worker TASK REQUEST REPLY`: run one task of prebuilt.tasks, from JSON to JSON."""
 
 import atexit
 import gc
@@ -6,7 +6,6 @@ import importlib
 import json
 import os
 import sys
-import time
 import traceback
 import typing
 from pathlib import Path
@@ -17,25 +16,20 @@ from prebuilt.tasks import Nothing, Reply
 from prebuilt.worker import compat
 
 
-def main(task: str, request_path: str, reply_path: str, go: str) -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's others would spin on the core that a compile needs
+def main(task: str, request_path: str, reply_path: str) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a check's sums are small, and a compile needs the cores
     gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
-    Path(reply_path).write_text(json.dumps(typed.to_json(_reply(task, Path(request_path), go))))
+    Path(reply_path).write_text(json.dumps(typed.to_json(_reply(task, Path(request_path)))))
     atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped
     sys.stdout.flush()
     os._exit(0)
 
 
-def _reply(task: str, request_path: Path, go: str) -> Reply:
+def _reply(task: str, request_path: Path) -> Reply:
     module_name, _, name = task.rpartition(".")
     try:
-        module = importlib.import_module(f"prebuilt.worker.{module_name}")
-        function = getattr(module, name)
+        function = getattr(importlib.import_module(f"prebuilt.worker.{module_name}"), name)
         request = typed.parse(typing.get_type_hints(function)["request"], json.loads(request_path.read_text()), task)
-        if go:  # this process was started beside the one whose work it needs, to be ready when that ends
-            module.get_ready()
-            while not os.path.exists(go):
-                time.sleep(0.005)
         result = function(request)
         return Reply(Nothing() if result is None else result)
     except PrebuiltError as error:

@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.qualify import loose, probes, samples
 from prebuilt.qualify.rows import Arrays
 from prebuilt.scan import onnx, onnx_tensors
-from prebuilt.tasks.compiling import Model, Replay, Replayed
-from prebuilt.worker import compat, devices, loading, model, onnx_checks, progress, saving
+from prebuilt.tasks.compiling import Model, Replayed
+from prebuilt.worker import compat, devices, loading, model, onnx_checks, progress, saving, waiting
 from prebuilt.worker.runner import Runner
 
 _NAN = 0xFF  # in every byte, NaN as float16 and as float32
@@ -26,26 +25,14 @@ _CURE = "try other flags or another tinygrad"
 _SAME_COMPILER, _HALF_PRECISION = 1e-3, 2e-2  # limits: another compiler may round float16 otherwise
 
 
-def replay(request: Replay) -> Replayed:
-    """It may start beside the compile, to be ready when that ends."""
+def replay(request: Model) -> Replayed:
     if not os.environ.get("DEV"):  # then even importing tinygrad's ONNX module opens a device
-        _wait_to_go(request)
+        waiting.until_needed()
     devices.open_unless_gpu()
-    check = _Check(request.model)
-    _wait_to_go(request)
+    check = _Check(request)
+    waiting.until_needed()
     progress.phase("replay check")
     return Replayed(check.run(), len(compat.kernels(check.runner.jit.captured)))
-
-
-def _wait_to_go(request: Replay) -> None:
-    if request.ready:
-        request.ready.touch()
-    _wait_for(request.go)
-
-
-def _wait_for(path: Path) -> None:
-    while not path.exists():
-        time.sleep(0.01)
 
 
 class _Check:
@@ -70,7 +57,7 @@ class _Check:
         ignored = self._ignored(self.probes, results, references)
 
         if subject.awaits_unjitted:
-            _wait_for(subject.unjitted)
+            waiting.for_file(subject.unjitted)
         # To equal onnxruntime within the tight limit proves more than to equal tinygrad, and saves lowering it again.
         unjitted = probes.load(subject.unjitted, self.outputs)
         if unjitted or not references or not self._matches(results[-1], references[-1]):

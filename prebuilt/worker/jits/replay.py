@@ -11,7 +11,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.records.built import Place
 from prebuilt.tasks.jits import CONSULTING, Replay, Replayed
 from prebuilt.tasks.measuring import Step
-from prebuilt.worker import devices, loading, progress, saved_jits
+from prebuilt.worker import devices, loading, progress, saved_jits, waiting
 from prebuilt.worker.jits import calls, notes, values
 from prebuilt.worker.jits.notes import Note
 from prebuilt.worker.jits.second_opinion import Probed
@@ -24,11 +24,9 @@ class _Mismatch(Exception):
     pass
 
 
-def get_ready() -> None:
-    devices.open_unless_gpu()
-
-
 def replay(request: Replay) -> Replayed:
+    devices.open_unless_gpu()
+    waiting.until_needed()
     progress.phase("replay check")
     pickles = [path for path in request.outputs if holds_jit(path)]
     path = pickles[request.number]

@@ -1,5 +1,6 @@
 """The default comparison with onnxruntime. Replay alone would pass a model that tinygrad gets wrong throughout."""
 
+import importlib
 import os
 import pickle
 from pathlib import Path
@@ -11,7 +12,7 @@ from prebuilt.qualify.rows import Array, Arrays
 from prebuilt.scan import onnx, onnx_storage
 from prebuilt.storage import files
 from prebuilt.tasks.jits import PROBED, Consult
-from prebuilt.worker import progress, reference
+from prebuilt.worker import progress, reference, waiting
 
 
 class Probed(NamedTuple):
@@ -25,12 +26,10 @@ class Probed(NamedTuple):
         (notes / f"{os.urandom(8).hex()}{PROBED}").write_bytes(pickle.dumps(self))
 
 
-def get_ready() -> None:
-    import onnxruntime  # noqa: F401
-
-
 def consult(request: Consult) -> list[str]:
     """The digests of the models that agree."""
+    importlib.import_module("onnxruntime")
+    waiting.until_needed()
     agrees: dict[str, bool] = {}
     for path in request.notes.glob(f"*{PROBED}"):
         probed = pickle.loads(path.read_bytes())
