@@ -7,11 +7,10 @@ from tinygrad import Device, TinyJit
 
 from prebuilt.qualify import probes
 from prebuilt.tasks.compiling import Compile, Compiled, Extract, Model
-from prebuilt.worker import compat, lowering, model, progress, saving
+from prebuilt.worker import compat, lowering, model, progress, saving, templates
 from prebuilt.worker.adreno import stand_in, work_groups
 from prebuilt.worker.metadata import extract
 from prebuilt.worker.settings import SETTINGS
-from prebuilt.worker.templates import Template
 
 
 def compile_model(request: Compile) -> Compiled:
@@ -29,7 +28,9 @@ def compile_model(request: Compile) -> Compiled:
 def _saved_jit(subject: Model) -> Any:
     _start_device()
     graph, parts = model.checked_graph(subject), model.parts_of(subject)
-    template = Template(subject, parts)
+    if not parts or not templates.are_possible():
+        return _captured(model.Function(subject, graph, parts), subject)
+    template = templates.Template(subject, parts)
     if jit := template.filled():
         progress.phase("putting its weights into an earlier capture")
         saving.save(jit, str(subject.pickle))
@@ -38,15 +39,20 @@ def _saved_jit(subject: Model) -> Any:
         return jit
 
     function = model.Function(subject, graph, parts)
+    with template.recording(function) as recorded:
+        jit = _captured(recorded, subject)
+    template.keep(jit, function)
+    return jit
+
+
+def _captured(function: Any, subject: Model) -> Any:
     jit = TinyJit(function, prune=True)
-    with template.recording(function):
-        _save_answer(jit, subject)  # a JIT's first call is a plain run, so this answer costs nothing
-        progress.phase("capturing")
-        with stand_in.not_emulating_captures():
-            jit(**model.as_tensors(probes.captured(subject)))
+    _save_answer(jit, subject)  # a JIT's first call is a plain run, so this answer costs nothing
+    progress.phase("capturing")
+    with stand_in.not_emulating_captures():
+        jit(**model.as_tensors(probes.captured(subject)))
     Device.default.synchronize()
     saving.save(jit, str(subject.pickle))
-    template.keep(jit, function)
     return jit
 
 

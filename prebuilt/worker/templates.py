@@ -8,9 +8,9 @@ was computed from a weight. The kernels that a JIT runs only once, as it prunes 
 import contextlib
 import io
 import itertools
+import os
 import pickle
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 from tinygrad import Device, Tensor
@@ -43,10 +43,8 @@ class _Unfit(Exception):
 class Template:
     """Make it before the model's first tensor."""
 
-    def __init__(self, model: Model, parts: Parts | None) -> None:
-        self._weights = parts.weights if parts else {}
-        self._applies = bool(parts) and _is_repeatable()
-        self._key = _key(model, parts) if parts and self._applies else None
+    def __init__(self, model: Model, parts: Parts) -> None:
+        self._weights, self._key = parts.weights, _key(model, parts)
         self._first_number = next(ops.UOp.unique_num)
         self._read: set[Any] = set()
         self._given: set[Any] = set()
@@ -70,11 +68,8 @@ class Template:
         return jit
 
     @contextlib.contextmanager
-    def recording(self, function: Function) -> Iterator[None]:
-        """Around a JIT's first two calls."""
-        if not self._applies:
-            yield
-            return
+    def recording(self, function: Function) -> Iterator[Callable[..., Any]]:
+        """Around the first two calls of a JIT, which is to be made of the function yielded."""
         prune = tinygrad_jit.prune_linear
 
         def pruned(linear: Any, *arguments: Any) -> Any:
@@ -85,24 +80,31 @@ class Template:
                     saving.fill(uop.buffer.allocate(), 0)
             return every_time, self._once
 
+        tinygrad_jit.prune_linear = pruned
+        try:
+            yield self._noting_reads()(function)
+        finally:
+            tinygrad_jit.prune_linear = prune
+
+    @contextlib.contextmanager
+    def _noting_reads(self) -> Iterator[None]:
         def noting(method: Any) -> Any:
             def read(tensor: Any, *others: Any, **options: Any) -> Any:
-                if function.is_running:
-                    self._read |= _buffers(each.uop for each in (tensor, *others))
+                self._read |= _buffers(each.uop for each in (tensor, *others))
                 return method(tensor, *others, **options)
 
             return read
 
         standard = Tensor.realize, Tensor._buffer
-        tinygrad_jit.prune_linear, (Tensor.realize, Tensor._buffer) = pruned, map(noting, standard)
+        Tensor.realize, Tensor._buffer = map(noting, standard)
         try:
             yield
         finally:
-            tinygrad_jit.prune_linear, (Tensor.realize, Tensor._buffer) = prune, standard
+            Tensor.realize, Tensor._buffer = standard
 
     def keep(self, jit: Any, function: Function) -> None:
         """After the JIT is saved, which frees its scratch memory."""
-        if not self._key or self._once is None:
+        if not self._key:
             return
         weights = {name: tensor.uop.base.buffer for name, tensor in function.weights.items()}
         read = self._digests(name for name, buffer in weights.items() if buffer in self._read)
@@ -119,7 +121,7 @@ class Template:
         return {name: digests.sha256(bytes(self._weights[name].data)) for name in names}
 
 
-def _is_repeatable() -> bool:
+def are_possible() -> bool:
     """A GPU's capture, or a beam search, rests on timings. Before 0.13 a JIT does not hand over what it prunes."""
     is_ours = devices.chosen() == flags.IR3 if SETTINGS.stand_in else devices.chosen().startswith("CPU")
     return is_ours and not getenv("BEAM") and not getenv("JITBEAM") and hasattr(tinygrad_jit, "prune_linear")
@@ -130,11 +132,11 @@ def _key(model: Model, parts: Parts) -> str | None:
     with onnx.opened(parts.skeleton) as root:
         skeleton = root.without(ModelField.METADATA_PROPS)
     external = [parts.skeleton.parent / name for name in onnx.read(parts.skeleton).external]
-    ours = sorted(Path(__file__).parent.rglob("*.py"))
-    files = digests.of_bytes([*ours, *external, *filter(None, [SETTINGS.work_groups])])
+    ours = digests.of_sources(os.path.dirname(__file__))
+    files = digests.of_bytes([*external, *filter(None, [SETTINGS.work_groups])])
     layout = {name: (weight.dtype, weight.shape) for name, weight in parts.weights.items()}
     called = model.interface, model.outputs, model.all_outputs
-    return lowering.key_for(Device.default, "template", skeleton, files, repr((layout, called)))
+    return lowering.key_for(Device.default, "template", skeleton, ours, files, repr((layout, called)))
 
 
 def _nodes(roots: Iterable[Any]) -> Iterator[Any]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import mmap
 import os
 import subprocess
@@ -10,7 +9,7 @@ from collections.abc import Callable
 
 from prebuilt import machine
 from prebuilt.errors import PrebuiltError
-from prebuilt.storage import cache
+from prebuilt.storage import cache, digests
 from prebuilt.worker.settings import SETTINGS
 
 _SAME_EVERYWHERE = ("-fsigned-char", "-fwrapv", "-ffp-contract=off", "-fno-strict-float-cast-overflow")
@@ -43,21 +42,16 @@ def compile_c(source: str) -> bytes:
 
 def cached(what: bytes, make: Callable[[], bytes]) -> bytes:
     """The cache's folder is already named for tinygrad, clang and the CPU."""
-    path = os.path.join(SETTINGS.kernels, hashlib.sha256(_own_digest() + what).hexdigest())
+    path = os.path.join(SETTINGS.kernels, digests.sha256(_own_digest().encode() + what))
     if (saved := cache.read_entry(path)) is None:
         cache.write_entry(path, saved := make())
     return saved
 
 
 @functools.cache
-def _own_digest() -> bytes:
+def _own_digest() -> str:
     """Of this package, so that a changed meaning leaves no old translation in use."""
-    digest = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(os.path.dirname(__file__))):
-        for name in sorted(name for name in names if name.endswith((".py", ".c", ".h"))):
-            with open(os.path.join(folder, name), "rb") as file:
-                digest.update(file.read())
-    return digest.digest()
+    return digests.of_sources(os.path.dirname(__file__))
 
 
 class Function:

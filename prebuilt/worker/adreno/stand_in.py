@@ -48,10 +48,15 @@ def ran_on() -> tuple[RanOn, tuple[str, ...]]:
 @contextlib.contextmanager
 def not_emulating_captures() -> Iterator[None]:
     """For a compiler that keeps no result of its capturing call. The kernels that prepare weights still run."""
+    if not SETTINGS.stand_in:
+        yield
+        return
     from tinygrad import Device
-    from tinygrad.engine.jit import CapturedJit
 
-    call = CapturedJit.__call__
+    from prebuilt.worker import saved_jits
+
+    _, capture_class = saved_jits.classes()
+    call = capture_class.__call__
 
     def idly(*arguments: Any) -> Any:
         Device.default.synchronize()
@@ -63,11 +68,11 @@ def not_emulating_captures() -> Iterator[None]:
             gpu().is_idle = False
         return result
 
-    CapturedJit.__call__ = idly if SETTINGS.stand_in else call
+    capture_class.__call__ = idly
     try:
         yield
     finally:
-        CapturedJit.__call__ = call
+        capture_class.__call__ = call
 
 
 def _tell(run: adreno.KernelRun) -> None:
