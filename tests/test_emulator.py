@@ -15,11 +15,11 @@ from prebuilt.children import toolchain
 from prebuilt.children.standalone import child_for
 from prebuilt.errors import PrebuiltError
 from prebuilt.records import flags
+from prebuilt.worker import cores
 from prebuilt.worker.adreno import native
 from prebuilt.worker.adreno.emulator import listing, machine, translate
 from prebuilt.worker.adreno.launch import Image, Launch
 from prebuilt.worker.adreno.memory import Memory
-from prebuilt.worker.lowering import workers
 
 pytest.importorskip("tinymesa", reason="needs the qcom extra, which has no wheel for this platform")
 
@@ -158,7 +158,7 @@ def test_a_fault_names_its_instruction(run, monkeypatch, text, culprit, fault):
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_work_groups_shared_among_cores_each_run_once_and_the_first_fault_is_told(run, monkeypatch, count):
     monkeypatch.setattr(machine, "WORTH_SHARING", 0)
-    monkeypatch.setattr(workers, "cores", lambda: count)
+    monkeypatch.setattr(cores, "available", lambda: count)
     own_row = "add.u r2.x, r0.x, r51.x; shl.b r1.x, r2.x, 6; add.u r1.x, c0.x, r1.x"
     counting = f"{own_row}; ldg.u32 r3.x, g[r1.x], 1; add.u r3.x, r3.x, 1; stg.u32 g[r1.x], r3.x, 1"
     assert run(counting, threads=10, total=(9, 1, 1), group_size=(2, 1, 1))[:, 0].tolist() == [1] * 9 + [0]

@@ -94,9 +94,8 @@ def test_each_supported_version(tree, tinygrad, scons, numpy):
 
 @pytest.mark.matrix
 def test_a_qcom_pickle_loads_on_its_own_tinygrad_and_not_on_the_next(tree):
-    for version, folder in (("0.13.0", "tinygrad_repo"), ("0.14.0", "next")):
-        install = [UV, "pip", "install", "--quiet", "--python", sys.executable, "--target", tree / folder]
-        subprocess.run([*install, f"tinygrad=={version}"], check=True)
+    tree.released_tinygrad("0.13.0")
+    tree.released_tinygrad("0.14.0", "next")
     tree.write("models/m.onnx", models.small())
     tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')")
     tree.scons()

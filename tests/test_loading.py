@@ -1,11 +1,9 @@
 """Several pickles in one process, and which device prebuilt.load takes."""
 
 import os
-import subprocess
 
 import models
 import pytest
-import servers
 
 from prebuilt.verify.load_check import child_to_load
 
@@ -146,8 +144,7 @@ def test_the_wheels_clang_is_provided_where_there_is_none(built):
 @pytest.mark.matrix
 @pytest.mark.parametrize("version", ["0.11.0", "0.12.0", "0.13.0"])
 def test_an_older_tinygrad(tree, version):
-    install = [servers.BIN / "uv", "pip", "install", "--quiet", "--python", tree.python]
-    subprocess.run([*install, "--target", tree / "tinygrad_repo", f"tinygrad=={version}"], check=True)
+    tree.released_tinygrad(version)
     # Before 0.13 a JIT that is loaded beside its original returns the original's result, with us or without.
     tree.write("compile.py", COMPILE.replace("pickle.loads(pickle.dumps(jit))", "jit"))
     tree.declare(RULES)

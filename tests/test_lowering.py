@@ -2,14 +2,12 @@
 
 import pickle
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from tinygrad import UOp, dtypes
 
 from prebuilt.children import toolchain
+from prebuilt.worker import cores
 from prebuilt.worker.lowering import graphs, workers
 
 # compile.py OUTPUT CHANGE: two JITs, with the change made between them. It saves their kernels' text and code.
@@ -213,7 +211,7 @@ COUNT_WORKERS = (
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(workers.cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(cores.available() < 2, reason="needs two cores")
 @pytest.mark.parametrize(("jobs", "more"), [("-j1", "0"), ("-j2", "1")])
 def test_workers_stay_alive_and_are_no_more_than_the_jobs(tree, jobs, more):
     declare(tree, m=COUNT_WORKERS)
@@ -243,7 +241,7 @@ def test_a_worker_holds_none_of_the_scripts_pipes_and_prints_nothing_to_its_outp
 
 
 def test_workers_take_at_most_half_of_the_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "cores", lambda: 8)
+    monkeypatch.setattr(cores, "available", lambda: 8)
 
     def limit(free_megabytes, wanted, started=0):
         (tmp_path / "meminfo").write_text(f"MemTotal: 3600000 kB\nMemAvailable:   {free_megabytes << 10} kB\n")
@@ -280,8 +278,7 @@ def test_a_graph_with_a_buffer_or_a_scripts_object_is_not_cached():
 @pytest.mark.matrix
 @pytest.mark.parametrize("version", ["0.11.0", "0.12.0", "0.13.0"])
 def test_an_older_tinygrad(tree, version):
-    install = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--python", sys.executable]
-    subprocess.run([*install, "--target", tree / "tinygrad_repo", f"tinygrad=={version}"], check=True)
+    tree.released_tinygrad(version)
     assert rebuilds_are_equal(tree) > 0
     unchanged = kernels(tree / "models/m.pkl")
     assert unchanged == alone(tree, "")
@@ -291,4 +288,4 @@ def test_an_older_tinygrad(tree, version):
         assert kernels(tree / "models/m.pkl") == alone(tree, CHANGES[name]) != unchanged, name
     declare(tree, m=COUNT_WORKERS)
     tree.scons("-j2", PREBUILT_CACHE=str(tree.home / "colder"))
-    assert int((tree.home / "forks").read_text()) == min(workers.cores(), 2) - 1
+    assert int((tree.home / "forks").read_text()) == min(cores.available(), 2) - 1

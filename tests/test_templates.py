@@ -1,9 +1,6 @@
 """New weights go into an earlier capture only where that gives the very pickle that a capture would."""
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import models
 import numpy as np
@@ -90,8 +87,7 @@ def test_a_filled_template_is_still_held_to_the_unjitted_model_where_onnxruntime
 @pytest.mark.matrix
 @pytest.mark.parametrize(("version", "has_templates"), [("0.12.0", False), ("0.13.0", True)])
 def test_an_older_tinygrad(tree, version, has_templates):
-    install = (Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--python", sys.executable)
-    subprocess.run([*install, "--target", tree / "tinygrad_repo", f"tinygrad=={version}"], check=True)
+    tree.released_tinygrad(version)
     tree.declare("env.PrebuiltModel('models/m.onnx')")
     build(tree, models.small())
     assert build(tree, models.small(seed=1)) == has_templates

@@ -91,6 +91,10 @@ class Workspace:
     def real_tinygrad(self, source=TINYGRAD):
         shutil.copytree(source, self / "tinygrad_repo/tinygrad", ignore=shutil.ignore_patterns("__pycache__"))
 
+    def released_tinygrad(self, version, folder="tinygrad_repo"):
+        install = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--python", sys.executable]
+        subprocess.run([*install, "--target", self / folder, f"tinygrad=={version}"], check=True)
+
     def edit_in_disguise(self, name, old, new):
         """Change a file's bytes, keeping its size and mtime."""
         path = self / name

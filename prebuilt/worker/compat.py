@@ -70,6 +70,10 @@ def _linear(captured: Any) -> Any:
     return getattr(captured, "linear", None)  # from 0.13 a graph of UOps; before, a list of ExecItems
 
 
+def is_finished_kernel(uop: Any) -> bool:
+    return bool(uop.op.name == "PROGRAM" and uop.src[-1].op.name == "BINARY")
+
+
 def kernel_of(program: Any) -> Kernel:
     if hasattr(program, "uops"):
         return Kernel(
@@ -131,9 +135,18 @@ def buffers(captured: Any) -> list[Any]:
     return list({id(buffer.base): buffer.base for buffer in found}.values())
 
 
-def copy_in(buffer: Any, data: bytearray) -> None:
+def copy_in(buffer: Any, data: bytearray | memoryview) -> None:
     """Buffer's own method for this has come and gone."""
     buffer.allocator._copyin(buffer._buf, memoryview(data))
+
+
+def tensor_with(data: bytearray | memoryview, shape: Size, dtype: Any, device: str | None = None) -> Any:
+    """Realised, with no graph to schedule."""
+    from tinygrad import Tensor
+
+    tensor = Tensor.empty(*shape, dtype=dtype, device=device)
+    copy_in(tensor.uop.base.buffer.ensure_allocated(), data)
+    return tensor
 
 
 def is_image(uop: Any) -> bool:

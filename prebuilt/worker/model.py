@@ -64,7 +64,7 @@ def function_of(model: Model) -> "Function":
 class Function:
     def __init__(self, model: Model, graph: onnx_graph.Graph, parts: Parts | None) -> None:
         warnings.filterwarnings("ignore", message="input .* has mismatch on dtype")
-        self._model, self._graph, self.is_running = model, graph, False
+        self._model, self._graph = model, graph
         self._runner = runner = onnx_checks.frontend().OnnxRunner(parts.skeleton if parts else model.source)
         attributes = (value for node in runner.graph_nodes for value in node.opts.values())
         self.constants = [each for each in (*runner.graph_values.values(), *attributes) if isinstance(each, Tensor)]
@@ -74,14 +74,11 @@ class Function:
             runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
 
     def __call__(self, /, **inputs: Any) -> Any:
-        self.is_running = True
         try:
             outputs = self._runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
         except Exception as error:
             onnx_checks.explain(self._graph, error, self._runner, self._cure())
             raise
-        finally:
-            self.is_running = False
         onnx_checks.check_branches(self._graph, self._runner)
         results = {name: _result(name, outputs[name]) for name in self._model.outputs}
         return results if self._model.all_outputs else results[self._model.outputs[0]]
@@ -95,9 +92,7 @@ class Function:
 
 def _on_device(weight: onnx_tensors.Weight) -> Any:
     """There from the start, so that a JIT's two calls have one graph, which is scheduled once."""
-    tensor = Tensor.empty(*weight.shape, dtype=getattr(dtypes, weight.dtype))
-    compat.copy_in(tensor.uop.base.buffer.ensure_allocated(), weight.data)
-    return tensor
+    return compat.tensor_with(weight.data, weight.shape, getattr(dtypes, weight.dtype))
 
 
 def _result(name: str, output: Any) -> Any:

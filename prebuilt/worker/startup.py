@@ -10,7 +10,7 @@ from types import CodeType
 
 from prebuilt import leaving
 from prebuilt.storage import cache
-from prebuilt.worker import buffer_numbers, compat, hooks, lowering, observer
+from prebuilt.worker import buffer_numbers, compat, cpu_threads, hooks, lowering, observer, onnx_reading, shortcuts
 from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
@@ -24,6 +24,9 @@ def install() -> None:
     compat.respell_flags(SETTINGS.tinygrad)
     hooks.pin_tinygrad(SETTINGS.tinygrad)
     buffer_numbers.install()
+    shortcuts.install()
+    cpu_threads.install()
+    onnx_reading.install()
     lowering.install()
     watching.install()
     if SETTINGS.stand_in:

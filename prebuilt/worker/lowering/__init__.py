@@ -1,6 +1,5 @@
 """Most of a compile is tinygrad lowering graphs to kernels. This keeps the results, and uses all cores for the rest."""
 
-import enum
 import functools
 import sys
 from types import ModuleType
@@ -53,7 +52,6 @@ def _install(helpers: ModuleType) -> None:
     from prebuilt.worker.lowering import kernels, schedules
 
     sys.setrecursionlimit(50_000)  # pickle recurses once per UOp in a chain, such as a large kernel
-    _hasten_enums()
     maker = _maker()
     lowering = kernels.Kernels(maker)
     hooks.after_import("tinygrad.device", lowering.hook_compilers)
@@ -61,12 +59,3 @@ def _install(helpers: ModuleType) -> None:
     hooks.after_import("tinygrad.engine.realize", lowering.hook_engine)
     hooks.after_import("tinygrad.schedule", functools.partial(schedules.hook, maker))
     hooks.after_every_import(maker.conditions.watch.add)
-
-
-def _hasten_enums() -> None:
-    """Python 3.11 reads `Ops.ADD` by a slow route, for the sake of a fallback that 3.12 dropped.
-
-    tinygrad does that so often that it is a sixth of its lowering.
-    """
-    if "__getattr__" in vars(enum.EnumType):
-        delattr(enum.EnumType, "__getattr__")

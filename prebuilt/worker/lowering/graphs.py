@@ -5,6 +5,7 @@ equal values happen to be one object.
 """
 
 import dataclasses
+import functools
 import io
 import operator
 import pickle
@@ -39,11 +40,21 @@ def decode(data: bytes) -> Any:
     place = _field_names(uop_class).index("src")
     for label, sources in nodes:
         if label == len(labels):  # on first use, since it may name an earlier node
-            fields = _Unpickler(pickled_labels[label], uops).load()
+            fields = _label(pickled_labels[label], uops)
             labels.append((fields[:place], fields[place:]))
         before, after = labels[label]
         uops.append(uop_class(*before, tuple([uops[source] for source in sources]), *after))
     return _Unpickler(root, uops).load()
+
+
+def _label(pickled: bytes, uops: list[Any]) -> Any:
+    return _Unpickler(pickled, uops).load() if __name__.encode() in pickled else _label_without_nodes(pickled)
+
+
+@functools.cache
+def _label_without_nodes(pickled: bytes) -> Any:
+    """Kernels have most of these in common."""
+    return pickle.loads(pickled)
 
 
 def _field_names(uop_class: Any) -> list[str]:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from prebuilt.worker import compat
 from prebuilt.worker.lowering.maker import Maker, Method
 
 # These work in a fork. Others hold a GPU or a pipe, so their binaries are made here, one at a time.
@@ -63,11 +64,11 @@ class Kernels:
 
     def _in_place_of(self, lower: Any) -> Any:
         def lowered(ast: Any, renderer: Any = None, *args: Any, **kwargs: Any) -> Any:
-            is_finished = ast.op.name == "PROGRAM" and ast.src[-1].op.name == "BINARY"
-            if is_finished or self._is_candidate():
+            if compat.is_finished_kernel(ast) or self._is_candidate():
                 return lower(ast, renderer, *args, **kwargs)
             is_usual = renderer is not None and not args and not kwargs
-            program = self._from_maker(lower, ast, renderer) if is_usual else None
+            with self._maker.conditions.watch.steady():
+                program = self._from_maker(lower, ast, renderer) if is_usual else None
             self._asked.add(ast.key)
             if program is None:
                 program = self._lower_here(lower, ast, renderer, *args, **kwargs)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from prebuilt.worker import progress
+from prebuilt.worker import cores, progress
 from prebuilt.worker.lowering import graphs, workers
 from prebuilt.worker.lowering.conditions import Conditions
 from prebuilt.worker.lowering.entries import Entries, Locks, key_of
@@ -105,16 +105,16 @@ class Maker:
             self._workers.stop()
             self._forked_under = state
         tasks.sort(key=lambda task: -len(task.graph))  # so that no long one is left for last
-        allowed = self.conditions.setting("PARALLEL", workers.cores())  # on 0.14 it knows a container's quota
+        allowed = self.conditions.setting("PARALLEL", cores.available())  # on 0.14 it knows a container's quota
         most = workers.limit(min(allowed, self._jobs or allowed), len(self._workers))
-        cores: set[int] = set()
+        taken: set[int] = set()
 
         def width() -> int:
             """The first worker has this rule's own core. The compiles on a machine share the others."""
             for core in range(1, most):
-                if len(cores) + 1 < len(tasks) and core not in cores and self._locks.take(core):
-                    cores.add(core)
-            return 1 + len(cores)
+                if len(taken) + 1 < len(tasks) and core not in taken and self._locks.take(core):
+                    taken.add(core)
+            return 1 + len(taken)
 
         try:
             for task, reply in self._workers.run(tasks, width):
@@ -125,7 +125,7 @@ class Maker:
                 if reply.made and method.is_kernel:
                     self.count_kernel()
         finally:
-            for core in cores:
+            for core in taken:
                 self._locks.release(core)
 
     def _prepare_worker(self) -> None:

@@ -100,7 +100,7 @@ class Watch:
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
         """While only tinygrad's code runs, one comparison serves for all kernels."""
-        outer, self._changes = self._changes, functools.cache(self._compare)
+        outer, self._changes = self._changes, functools.cache(self._changes)
         try:
             yield
         finally:

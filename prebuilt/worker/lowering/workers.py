@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Generic, NamedTuple, NoReturn, TypeVar
 
+from prebuilt.worker import cores
+
 Task = TypeVar("Task")
 _MEMORY_OF_A_WORKER = 250 << 20  # with the clang that it starts
 
@@ -114,13 +116,9 @@ def _let_go_of_files(keep: int) -> None:
         os.dup2(nothing, descriptor)  # not closed, or the number would be given to another file
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def limit(wanted: int, started: int, meminfo: str = "/proc/meminfo") -> int:
     """One worker is always allowed, and new ones may take half of the free memory. Only Linux says what is free."""
     with contextlib.suppress(FileNotFoundError), open(meminfo) as file:
         if free := re.search(r"MemAvailable: *(\d+) kB", file.read()):
             wanted = min(wanted, started + int(free[1]) * 1024 // 2 // _MEMORY_OF_A_WORKER)
-    return max(1, min(wanted, cores()))
+    return max(1, min(wanted, cores.available()))

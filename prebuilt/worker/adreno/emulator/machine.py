@@ -8,8 +8,9 @@ from ctypes import c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.worker import cores
 from prebuilt.worker.adreno import native
-from prebuilt.worker.adreno.emulator import cores, listing
+from prebuilt.worker.adreno.emulator import listing
 from prebuilt.worker.adreno.emulator.listing import Unknown
 from prebuilt.worker.adreno.emulator.operands import CONSTANTS, REGISTERS
 from prebuilt.worker.adreno.emulator.translate import Needs, translate
@@ -19,6 +20,7 @@ from prebuilt.worker.adreno.memory import Memory
 # The instructions that one work group may spend in loops. The device's driver would have reset the GPU by then.
 FUEL = 1 << 32
 WORTH_SHARING = 1 << 20  # threads times bytes of code: less takes no longer than waking another core
+_MOST_CORES = 4  # each converts the textures for itself
 _SLOTS, _FIRST_SHARED_REGISTER, _UNUSED = 32, 48 * 4, 0xFC
 _THREAD_BYTES = REGISTERS * 6 + 16
 _MATH = ("exp2", "log2", "sin", "cos")
@@ -74,7 +76,8 @@ class Translation:
         _require_modelled(launch, self.needs)
         groups = math.prod(-(-total // size) for total, size in zip(launch.total, launch.group_size, strict=True))
         is_long = math.prod(launch.total) * len(self.code) >= WORTH_SHARING
-        shares = [self._share(launch, memory, *each) for each in enumerate(cores.divide(groups, is_long))]
+        divided = cores.divide(groups, _MOST_CORES if is_long else 1)
+        shares = [self._share(launch, memory, *each) for each in enumerate(divided)]
         cores.run([functools.partial(_run_launch(), ctypes.byref(state)) for state in shares])
         for state in shares:  # the first fault is the first group's, as on one core
             if state.fault:
@@ -178,7 +181,7 @@ class _Scratch:
         return ctypes.addressof(self.block)
 
 
-_scratch = [_Scratch() for _ in range(cores.MOST)]
+_scratch = [_Scratch() for _ in range(_MOST_CORES)]
 
 
 @functools.cache

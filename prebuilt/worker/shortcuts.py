@@ -1,0 +1,68 @@
+"""Spares tinygrad work that has no bearing on its results. With every kernel cached, it is much of what is left."""
+
+import enum
+import functools
+import gc
+import itertools
+import pathlib
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from prebuilt.worker import hooks
+from prebuilt.worker.compat import is_finished_kernel
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # tinygrad's graphs are large, and have no cycles to find
+
+
+def install() -> None:
+    hooks.after_import("tinygrad.helpers", _hasten_enums)
+    hooks.after_import("tinygrad.helpers", lambda _: gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS))
+    hooks.after_import("tinygrad.engine.realize", _take_kernels_whole)
+    hooks.after_import("tinygrad.runtime.support.c", _list_libraries_once)
+
+
+def _hasten_enums(_: ModuleType) -> None:
+    """Python 3.11 reads `Ops.ADD` by a slow route, for the sake of a fallback that 3.12 dropped.
+
+    tinygrad does that so often that it is a sixth of its lowering.
+    """
+    if "__getattr__" in vars(enum.EnumType):
+        delattr(enum.EnumType, "__getattr__")
+
+
+def _take_kernels_whole(realize: Any) -> None:
+    """From 0.13 a finished kernel is a graph of many nodes, which tinygrad walks to no purpose."""
+    if not hasattr(realize, "compile_linear"):
+        return
+    substitute = realize.UOp.substitute
+
+    def replaced(graph: Any, dvars: dict[Any, Any], *arguments: Any, **options: Any) -> Any:
+        """Having put a kernel in its graph's place, tinygrad would search it for that graph."""
+        if len(dvars) == 1 and graph in dvars and is_finished_kernel(dvars[graph]) and not arguments and not options:
+            return dvars[graph]
+        return substitute(graph, dvars, *arguments, **options)
+
+    realize.UOp.substitute, realize.UOp.key = replaced, _Key(vars(realize.UOp)["key"])
+
+
+class _Key:
+    """A kernel's loaded code is found by a hash of all its nodes. Equal kernels are one object, so a number does."""
+
+    def __init__(self, hashed: Any) -> None:
+        self._hashed, self._numbers = hashed, itertools.count()
+
+    def __get__(self, uop: Any, owner: type) -> Any:
+        if uop is None:
+            return self
+        key = b"kernel %d" % next(self._numbers) if is_finished_kernel(uop) else self._hashed.__get__(uop, owner)
+        return vars(uop).setdefault("key", key)
+
+
+def _list_libraries_once(c: Any) -> None:
+    """For each name that a library may have, tinygrad looks at every file in the system's folders."""
+
+    class Remembered(pathlib.PosixPath):
+        is_file: Any = functools.cache(pathlib.Path.is_file)
+        iterdir: Any = functools.cache(lambda folder: list(pathlib.Path.iterdir(folder)))
+
+    c.pathlib = SimpleNamespace(**vars(pathlib) | {"Path": Remembered})
