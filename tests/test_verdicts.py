@@ -84,20 +84,8 @@ def test_qcom_passes_exactly_its_flags(scripted):
     )
     scripted.scons(PREBUILT_DEVICES="QCOM", BEAM="2", IMAGE="0", CACHEDB="/stray")
     seen = json.loads((scripted / "models/env.json").read_text())
-    plumbing = (
-        "OPENBLAS_",
-        "PATH",
-        "HOME",
-        "PWD",
-        "CC",
-        "CACHEDB",
-        "PREBUILT_CHILD",
-        "PYTHON",
-        "LC_",
-        "SHLVL",
-        "_",
-        "OLDPWD",
-    )
+    shell = ("PATH", "HOME", "PWD", "LC_", "SHLVL", "_", "OLDPWD")
+    plumbing = (*shell, "CC", "CACHEDB", "PREBUILT_CHILD", "PYTHON", "OPENBLAS_THREAD_TIMEOUT")
     assert {f"{k}={v}" for k, v in seen.items() if not k.startswith(plumbing)} == set(QCOM_FLAGS.split())
     assert seen["CACHEDB"].startswith(str(scripted.home / "cache"))
 
