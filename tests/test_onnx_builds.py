@@ -23,6 +23,13 @@ for _ in range(2):
     jit(**{name: Tensor(array, device="NPY").realize() for name, array in arrays.items()})
 pickle.dump(jit, open(sys.argv[2], "wb"))
 """
+AWAITING = """
+import os, time
+deadline = time.monotonic() + {seconds}
+while not os.path.exists({marker!r}) and time.monotonic() < deadline:
+    time.sleep(0.02)
+print("beside:", os.path.exists({marker!r}))
+"""
 HOST = ", compiler='compile.py'"
 slow = pytest.mark.slow
 
@@ -208,12 +215,11 @@ def test_a_refusal_names_the_node_or_input_whoever_compiles(tree, compiler, mode
 @slow
 def test_a_large_model_is_checked_after_its_compile_and_a_small_one_beside_it(tree):
     replace_onnxruntime(tree, f"open({str(tree.home / 'started')!r}, 'w').close()\n{ABSENT}")
-    script = f"{ANY_MODEL}\nimport os\nprint('beside:', os.path.exists({str(tree.home / 'started')!r}))"
-    for padding, is_beside in ((0, True), (65 << 20, False)):
+    for padding, patience, is_beside in ((0, 60, True), (65 << 20, 3, False)):
         model = models.graph([("Neg", "x", "y")], X, Y)
         model.graph.initializer.append(helper.make_tensor("w", TensorProto.UINT8, [padding], bytes(padding), raw=True))
         declare(tree, model, HOST)
-        tree.write("compile.py", script)
+        tree.write("compile.py", ANY_MODEL + AWAITING.format(marker=str(tree.home / "started"), seconds=patience))
         tree.scons()
         (log,) = (tree.home / "cache/logs").iterdir()
         assert f"beside: {is_beside}" in log.read_text()
