@@ -62,7 +62,9 @@ def run(scratch: Path, options: Options) -> None:
     commands = [(SCONS, "-Q"), (SCONS, "-Q", "-C", "empty"), (SCONS, "-Q", "-f", "old.scons")]
     settle(tree, *commands, (PREBUILT, "verify", "m7"))
 
-    ours, empty, old = medians(rounds, *(tree.timed(*command) for command in commands))
+    idle, bare_scons, every_file = (tree.timed(*command) for command in commands)
+    ours, empty = medians(options.rounds or 101, idle, bare_scons)  # many, since they differ by some 20 ms
+    (old,) = medians(rounds, every_file)  # apart: it slows whichever run follows it
     baseline = f"empty {empty:.3f} s; every file a node {old / empty:.1f}x"
     row("no-op `scons`, four models", f"{ours:.3f} s, {ours / empty:.2f}x", baseline, "1.15x", ours <= 1.15 * empty)
 

@@ -83,7 +83,7 @@ def run(scratch: Path, options: Options, names: Sequence[str], suffix: str = "")
     if not importlib.util.find_spec("tinymesa"):
         names = [name for name in names if name != "cross"]
     ours = {name: Contestant(scratch / name, options, ROUTES[name]) for name in names}
-    alone, rounds = Contestant(scratch / "alone", options, None), options.rounds or 3
+    alone, rounds = Contestant(scratch / "alone", options, None), options.rounds or 5
     lowers_on_one_core = not (options.tinygrad / "engine/worker.py").exists()
 
     plain, *times = medians(rounds, *(each.first for each in (alone, *ours.values())))
