@@ -9,6 +9,7 @@ import itertools
 import sys
 
 _NEED_NO_FINALISING = {"tinygrad", "SCons", *sys.stdlib_module_names}  # but for files
+_SCONSCRIPTS = "SCons.Script"  # the `__name__` under which the host's SConscripts and site_init.py run
 
 
 def skip_last_collection() -> None:
@@ -16,11 +17,16 @@ def skip_last_collection() -> None:
     objects = gc.get_objects()
     kinds = list(map(type, objects))
     finalised = {kind for kind in set(kinds) if any("__del__" in vars(base) for base in kind.__mro__)}
-    streams = {kind for kind in finalised if issubclass(kind, io.IOBase)}
-    if any(str(kind.__module__).partition(".")[0] not in _NEED_NO_FINALISING for kind in finalised - streams):
+    if any(map(_is_the_hosts, finalised)):
         return
+    streams = {kind for kind in finalised if issubclass(kind, io.IOBase)}
     if not any(map(_is_open_output, itertools.compress(objects, map(streams.__contains__, kinds)))):
         gc.freeze()
+
+
+def _is_the_hosts(kind: type) -> bool:
+    module = str(kind.__module__)
+    return module == _SCONSCRIPTS or module.partition(".")[0] not in _NEED_NO_FINALISING
 
 
 def _is_open_output(stream: io.IOBase) -> bool:
