@@ -46,7 +46,10 @@ def _take_kernels_whole(realize: Any) -> None:
 
 
 class _Key:
-    """A kernel's loaded code is found by a hash of all its nodes. Equal kernels are one object, so a number does."""
+    """tinygrad knows a kernel, or a batch of them, by a hash of all its nodes.
+
+    Equal ones are one object, so a number does.
+    """
 
     def __init__(self, hashed: Any) -> None:
         self._hashed, self._numbers = hashed, itertools.count()
@@ -54,7 +57,8 @@ class _Key:
     def __get__(self, uop: Any, owner: type) -> Any:
         if uop is None:
             return self
-        key = b"kernel %d" % next(self._numbers) if is_finished_kernel(uop) else self._hashed.__get__(uop, owner)
+        is_code = is_finished_kernel(uop) or (uop.op.name == "CUSTOM_FUNCTION" and uop.arg == "graph")
+        key = b"kernel %d" % next(self._numbers) if is_code else self._hashed.__get__(uop, owner)
         return vars(uop).setdefault("key", key)
 
 
