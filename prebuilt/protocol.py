@@ -14,6 +14,8 @@ JIT_CALLED = "called"  # in that folder, once there will be something to check
 
 READY = ".ready"  # after the name of the file that a task waits for: it has nothing else left to do
 
+LARGE_MODEL_BYTES = 64 << 20  # beyond this, no time is saved at the price of a second copy in memory
+
 BACKUP = "backup"  # in a stage: the committed files, while a command runs
 
 # At the top of a release.

@@ -68,11 +68,12 @@ with open(sys.argv[1], "w") as file:
 FORKS = "step(); pid = os.fork(); pid or (step(), os._exit(0)); os.waitpid(pid, 0)"
 
 
-def several_kinds_of_weights():
-    """The one byte of `flag` leaves those after it unaligned in the file."""
+def several_kinds_of_weights(flags):
+    """An odd number of one-byte flags leaves the weights after them unaligned in the file."""
     random = np.random.default_rng(0)
     weights = {
-        "flag": np.array([True]),
+        "flags": np.ones(flags, bool),
+        "first": np.int64([0]),
         "dense": random.normal(size=(6, 5)).astype(np.float32),
         "bias": random.normal(size=5).astype(np.float32),
         "half": random.normal(size=(1, 5)).astype(np.float16),
@@ -85,15 +86,16 @@ def several_kinds_of_weights():
         ("Cast", "half", "wide", {"to": TensorProto.FLOAT}),
         ("Cast", "steps", "floats", {"to": TensorProto.FLOAT}),
         ("Sum", "a wide floats", "b"),
+        ("Gather", "flags first", "flag"),
         ("Where", "flag b scalar", "c"),
         ("Reshape", "c shape", "y"),
     ]
     return models.graph(nodes, {"x": (TensorProto.FLOAT, [1, 6])}, {"y": (TensorProto.FLOAT, [5, 1])}, weights)
 
 
-def loads_weights_early(tree, change):
+def loads_weights_early(tree, change, flags=1):
     """Either way, the script must get the answers and the kernels that it would alone."""
-    tree.write("m.onnx", several_kinds_of_weights())
+    tree.write("m.onnx", several_kinds_of_weights(flags))
     tree.write("compile.py", RUNS_A_MODEL)
     command = f'python3 $SOURCES $TARGET "{change}"'
     tree.declare(f"env.PrebuiltCommand('models/m.json', ['compile.py', 'm.onnx'], {command!r})")
@@ -113,6 +115,11 @@ def loads_weights_early(tree, change):
 )
 def test_weights_that_are_copied_straight_from_the_file_are_those_that_tinygrad_would_read(tree, name):
     assert loads_weights_early(tree, CHANGES[name])
+
+
+@pytest.mark.slow
+def test_a_large_models_weights_are_left_to_tinygrad_since_workers_would_keep_a_copy(tree):
+    assert not loads_weights_early(tree, "", flags=65 << 20)
 
 
 @pytest.mark.matrix

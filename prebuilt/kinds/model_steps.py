@@ -9,6 +9,7 @@ from prebuilt.children.console import Interrupted
 from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
 from prebuilt.kinds import model_checks
+from prebuilt.protocol import LARGE_MODEL_BYTES
 from prebuilt.qualify.evidence import samples_path
 from prebuilt.records import flags
 from prebuilt.records.built import Built
@@ -16,8 +17,6 @@ from prebuilt.scan import onnx, onnx_graph, onnx_storage
 from prebuilt.tasks import compiling
 from prebuilt.tasks.compiling import Model, Replayed
 
-# The checks of a larger model wait for its compile, so that one process at a time holds it.
-_LARGEST_BESIDE = 64 << 20
 _WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 
 
@@ -27,7 +26,7 @@ def run(job: Job, pickle: str, metadata: str) -> Built:
     for notice in _notices(described, model):
         job.console.say(f"{job.name}{notice}")
     job.environment.require_clang()
-    if model.is_large:
+    if model.is_large:  # its checks wait, so that one process at a time holds it
         _compile(job, model)
         _extract(job, job.child, model)
         replayed = model_checks.of_finished(job, model)
@@ -85,7 +84,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Mod
         guessed=[name for name, value in described.inputs.items() if 0 in (value.shape or ()) and name not in shapes],
         divisors=[name for name in integers if name in described.divisors],
         is_half=flags.is_half(declaration.flags) or described.has_float16,
-        is_large=size > _LARGEST_BESIDE,
+        is_large=size > LARGE_MODEL_BYTES,
         is_builtin=not isinstance(job.recipe["compiler"], str),
         samples=samples or None,
         has_onnxruntime=bool(importlib.util.find_spec("onnxruntime")),

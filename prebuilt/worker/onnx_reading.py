@@ -6,6 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from prebuilt.protocol import LARGE_MODEL_BYTES
 from prebuilt.worker import compat, hooks
 
 _BLOCK_BYTES = 1 << 20
@@ -38,17 +39,18 @@ def _copy_weights_directly(onnx: ModuleType) -> None:
     def with_weights(runner: Any, *arguments: Any, **options: Any) -> Any:
         if not sys.modules["tinygrad.engine.realize"].capturing:  # else the copies belong in the capture
             used = (runner.graph_values.get(name) for node in runner.graph_nodes for name in node.inputs)
-            weights = {each.uop: each for each in used if isinstance(each, onnx.Tensor)}
-            copies = {
-                uop: compat.tensor_with(data, weight.shape, weight.dtype, weight.device).uop
-                for uop, weight in weights.items()
-                if (data := _bytes_in_file(weight))
-            }
-            if copies:
-                sys.modules["tinygrad.tensor"]._apply_map_to_tensors(copies, "weights")
+            _copy_if_small({each.uop: each for each in used if isinstance(each, onnx.Tensor)})
         return call(runner, *arguments, **options)
 
     onnx.OnnxRunner.__call__ = with_weights
+
+
+def _copy_if_small(weights: dict[Any, Any]) -> None:
+    """The forks that lower kernels start after this, and keep the copies when the script has dropped them."""
+    unread = {uop: data for uop, weight in weights.items() if (data := _bytes_in_file(weight))}
+    if 0 < sum(map(len, unread.values())) <= LARGE_MODEL_BYTES:
+        copies = {uop: compat.tensor_with(data, uop.shape, uop.dtype, uop.device).uop for uop, data in unread.items()}
+        sys.modules["tinygrad.tensor"]._apply_map_to_tensors(copies, "weights")
 
 
 def _bytes_in_file(weight: Any) -> memoryview | None:
