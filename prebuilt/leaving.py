@@ -16,11 +16,12 @@ def skip_last_collection() -> None:
     """For `atexit`. Does nothing if the host's code may count on that collection, as to close its output."""
     objects = gc.get_objects()
     kinds = list(map(type, objects))
-    finalised = {kind for kind in set(kinds) if any("__del__" in vars(base) for base in kind.__mro__)}
+    finalised = {kind for kind in set(kinds) if hasattr(kind, "__del__")}
     if any(map(_is_the_hosts, finalised)):
         return
     streams = {kind for kind in finalised if issubclass(kind, io.IOBase)}
-    if not any(map(_is_open_output, itertools.compress(objects, map(streams.__contains__, kinds)))):
+    places = itertools.compress(itertools.count(), map(streams.__contains__, kinds))  # touching every object is slow
+    if not any(_is_open_output(objects[place]) for place in places):
         gc.freeze()
 
 
