@@ -15,8 +15,7 @@ from prebuilt.children import toolchain
 from prebuilt.children.standalone import child_for
 from prebuilt.errors import PrebuiltError
 from prebuilt.records import flags
-from prebuilt.worker import cores
-from prebuilt.worker.adreno import native
+from prebuilt.worker import cores, native
 from prebuilt.worker.adreno.emulator import listing, machine, translate
 from prebuilt.worker.adreno.launch import Image, Launch
 from prebuilt.worker.adreno.memory import Memory

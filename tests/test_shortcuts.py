@@ -65,6 +65,36 @@ exec(sys.argv[2])
 with open(sys.argv[1], "w") as file:
     print(np.unique(counts.numpy()).tolist(), "shared" if threading.active_count() > 1 else "in turn", file=file)
 """
+
+# compile.py OUTPUT CHANGE. Each kernel reads what other cores wrote just before, and so does the copy among them.
+RUNS_A_CHAIN = """
+import os, sys, threading
+import numpy as np
+from tinygrad import Tensor, TinyJit
+from tinygrad.runtime.ops_cpu import CPUProgram
+
+def turned(x, times):
+    for _ in range(times):
+        x = (x.T.flip(0) * 3 + 1).contiguous()
+    return x
+
+def read_after_each_kernel():
+    launch = CPUProgram.__call__
+    def reading(program, *buffers, **options):
+        launch(program, *buffers, **options)
+        program.dev.synchronize()
+        seen.append(int(np.frombuffer(program.dev.allocator._as_buffer(buffers[0]), np.uint8).sum()))
+    CPUProgram.__call__ = reading
+
+seen = []
+jit = TinyJit(lambda x: turned(turned(turned(x, 6).to("CPU:1"), 2).to("CPU"), 5).sum(0) + x.max())
+inputs = [Tensor(np.arange(n, n + (1 << 20), dtype=np.int32).reshape(1024, 1024)).realize() for n in range(12)]
+Tensor([1]).neg().realize()
+exec(sys.argv[2])
+with open(sys.argv[1], "w") as file:
+    print([jit(x).tolist() for x in inputs], seen, file=file)
+    print("shared" if threading.active_count() > 1 else "in turn", file=file)
+"""
 FORKS = "step(); pid = os.fork(); pid or (step(), os._exit(0)); os.waitpid(pid, 0)"
 
 
@@ -148,6 +178,27 @@ def test_a_cpu_kernel_runs_on_several_cores_unless_it_is_being_timed(tree, use, 
     tree.declare(f"env.PrebuiltCommand('models/m.txt', 'compile.py', {command!r})")
     tree.scons(jobs)
     assert (tree / "models/m.txt").read_text() == f"{outcome}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(cores.available() < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    ("change", "manner"),
+    [
+        ("", "shared"),
+        ("read_after_each_kernel()", "shared"),
+        ("os.environ['CC'] = '/no/clang'", "in turn"),  # tinygrad keeps the one that it has used
+    ],
+)
+def test_a_jits_cpu_kernels_give_what_they_do_on_one_core(tree, change, manner):
+    tree.write("compile.py", RUNS_A_CHAIN)
+    command = f'python3 $SOURCE $TARGET "{change}"'
+    tree.declare(f"env.PrebuiltCommand('models/m.txt', 'compile.py', {command!r})")
+    tree.scons("-j2", PREBUILT_CACHE=str(tree.home / "cold"))  # the shared one may hold our queue, compiled
+    plain = {"DEV": "CPU", "CC": models.clang(tree), "PARALLEL": "0", "PYTHONPATH": "tinygrad_repo"}
+    tree.run(tree.python, "compile.py", "alone.txt", change, **plain)
+    answers, _ = (tree / "alone.txt").read_text().splitlines()
+    assert (tree / "models/m.txt").read_text().splitlines() == [answers, manner]
 
 
 def test_shares_run_at_the_same_time():

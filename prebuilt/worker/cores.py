@@ -15,9 +15,13 @@ def available() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def allowed(most: int) -> int:
+    return min(available(), SETTINGS.jobs or most, most)
+
+
 def divide(parts: int, most: int) -> list[range]:
     """One range for each core that may be used."""
-    count = min(available(), SETTINGS.jobs or most, most)
+    count = allowed(most)
     bounds = (parts * core // count for core in range(count + 1))
     return [range(start, stop) for start, stop in itertools.pairwise(bounds) if start < stop]
 

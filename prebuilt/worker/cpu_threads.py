@@ -1,18 +1,19 @@
-"""Runs a CPU kernel on several cores, as tinygrad did before 0.14.
+"""Runs CPU kernels on several cores, as tinygrad did before 0.14.
 
 0.14 still divides each large kernel into one part for each core, but then runs the parts in turn.
 """
 
 import contextlib
 import contextvars
-import functools
+import importlib
+import itertools
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-from prebuilt.worker import cores, hooks
+from prebuilt.worker import compat, hooks
 
-_Part = tuple[Any, ...]  # its arguments
 _SPEED_LIMIT = "ASSERT_MIN_STEP_TIME"  # by which compile3.py fails a slow model
 
 _is_timing = contextvars.ContextVar("is_timing", default=False)
@@ -36,34 +37,89 @@ class _Collector:
     """Takes a program's place in tinygrad's launch, and notes the parts that this would run."""
 
     def __init__(self, program: Any) -> None:
-        self._program = program
-        self.parts: list[_Part] = []
+        self.program = program
+        self.parts: list[tuple[Any, ...]] = []
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._program, name)
+        return getattr(self.program, name)
 
     def fxn(self, *arguments: Any) -> None:
         self.parts.append(arguments)
 
 
+class _Launched(threading.local):
+    """The kernels that this thread has launched, and that are yet to run."""
+
+    def __init__(self) -> None:
+        self._kernels: list[_Collector] = []
+        self._may_wait = False
+
+    def add(self, kernel: _Collector) -> None:
+        self._kernels.append(kernel)
+        if not self._may_wait:
+            self.run()
+
+    def run(self) -> None:
+        kernels, self._kernels = self._kernels, []
+        if kernels:
+            from prebuilt.worker import kernel_queue  # most of a rule's processes never need it
+
+            kernel_queue.run([kernel_queue.Kernel(each.program.fxn, each.parts) for each in kernels])
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        self._may_wait = True
+        try:
+            yield
+        finally:
+            self._may_wait = False
+            self.run()
+
+
+_launched = _Launched()
+
+
 def _hook(ops_cpu: Any) -> None:
     launch = vars(ops_cpu.CPUProgram).get("__call__")
-    if not launch or not {"fxn", "runtimevars"} <= set(launch.__code__.co_names):  # it has threads of its own
-        return
+    if launch and {"fxn", "runtimevars", "lvp"} <= set(launch.__code__.co_names):  # else it has threads of its own
+        _hook_launches(ops_cpu)
+        _hook_replays(importlib.import_module("tinygrad.engine.jit"))
+
+
+def _hook_launches(ops_cpu: Any) -> None:
+    launch, synchronize = ops_cpu.CPUProgram.__call__, ops_cpu.CPUDevice.synchronize
 
     def on_all_cores(program: Any, *buffers: Any, **options: Any) -> Any:
         is_timed = options.get("wait") or _is_timing.get() or _SPEED_LIMIT in os.environ
-        if is_timed or "core_id" not in program.runtimevars:
+        if is_timed or program.lvp:  # the arguments of Mesa's kernels last only as long as the launch
+            _launched.run()
             return launch(program, *buffers, **options)
         launch(collector := _Collector(program), *buffers, **options)
-        parts = collector.parts
-        shares = (parts[each.start : each.stop] for each in cores.divide(len(parts), most=len(parts)))
-        cores.run([functools.partial(_in_turn, program.fxn, share) for share in shares])
+        _launched.add(collector)
         return None
 
-    ops_cpu.CPUProgram.__call__ = on_all_cores
+    def with_ours(device: Any, *arguments: Any, **options: Any) -> None:
+        """tinygrad calls this before it reads or writes a buffer."""
+        _launched.run()
+        synchronize(device, *arguments, **options)
+
+    ops_cpu.CPUProgram.__call__, ops_cpu.CPUDevice.synchronize = on_all_cores, with_ours
 
 
-def _in_turn(function: Callable[..., None], parts: list[_Part]) -> None:
-    for arguments in parts:
-        function(*arguments)
+def _hook_replays(jit: Any) -> None:
+    run_linear = jit.run_linear
+
+    def in_batches(linear: Any, *arguments: Any, **options: Any) -> Any:
+        """A JIT's CPU kernels that follow each other run together. It holds their buffers meanwhile."""
+        if not options.get("jit"):
+            return run_linear(linear, *arguments, **options)
+        for is_batch, calls in itertools.groupby(linear.src, _is_cpu_kernel):
+            with _launched.together() if is_batch else contextlib.nullcontext():
+                run_linear(linear.replace(src=tuple(calls)), *arguments, **options)
+        return None
+
+    jit.run_linear = in_batches
+
+
+def _is_cpu_kernel(call: Any) -> bool:
+    return compat.is_finished_kernel(call.src[0]) and call.src[1].device == "CPU"

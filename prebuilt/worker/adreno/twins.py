@@ -10,12 +10,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from prebuilt.worker import compat
-from prebuilt.worker.adreno import native, opencl
+from prebuilt.worker import compat, native
+from prebuilt.worker.adreno import opencl
 from prebuilt.worker.adreno.launch import Image, Launch
 from prebuilt.worker.adreno.opencl import Passed
 
-_MATH = ("exp2", "log2", "sin")
+_MATH = ("exp2", "log2", "sin")  # for doubles: hosts differ in the last bit, which rounding to a float drops
 _IMAGES = (Passed.TEXTURE, Passed.IMAGE)
 
 
@@ -28,7 +28,7 @@ class Twin:
         """`program` is tinygrad's QCOMProgram, which knows where the arguments are put."""
         source = _source_of(kernel)
         text = _as_c(source, _argument_offsets(source, program))
-        self.function = native.Function(native.cached(text.encode(), lambda: native.compile_c(text)))
+        self.function = native.function_of(text)
         self.image_count = sum(parameter.passed in _IMAGES for parameter in source.parameters)
         # Mesa numbers the textures in the order of their first use, and drops those with none.
         self.texture_order = getattr(program, "tex_to_image", range(self.image_count))
@@ -43,7 +43,7 @@ class Twin:
             (ctypes.c_long * len(fields))(*fields),
             (ctypes.c_int * 3)(*launch.total),
             (ctypes.c_int * 3)(*launch.group_size),
-            (ctypes.c_void_p * len(_MATH))(*map(native.math_function, _MATH)),
+            (ctypes.c_void_p * len(_MATH))(*map(native.library_function, _MATH)),
         )
 
 

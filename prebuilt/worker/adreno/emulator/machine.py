@@ -8,8 +8,8 @@ from ctypes import c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.worker import cores
-from prebuilt.worker.adreno import native
+from prebuilt.storage import digests
+from prebuilt.worker import cores, native
 from prebuilt.worker.adreno.emulator import listing
 from prebuilt.worker.adreno.emulator.listing import Unknown
 from prebuilt.worker.adreno.emulator.operands import CONSTANTS, REGISTERS
@@ -23,7 +23,7 @@ WORTH_SHARING = 1 << 20  # threads times bytes of code: less takes no longer tha
 _MOST_CORES = 4  # each converts the textures for itself
 _SLOTS, _FIRST_SHARED_REGISTER, _UNUSED = 32, 48 * 4, 0xFC
 _THREAD_BYTES = REGISTERS * 6 + 16
-_MATH = ("exp2", "log2", "sin", "cos")
+_MATH = ("exp2", "log2", "sin", "cos")  # for doubles: hosts differ in the last bit, which rounding to a float drops
 _FAULTS = (
     "",
     "reaches {address:#x}, outside every mapped buffer",
@@ -64,7 +64,7 @@ class Translation:
 
     def __init__(self, code: bytes, mesa: str) -> None:
         self.code, self.mesa = code, mesa
-        compiled, needs = pickle.loads(native.cached(code, self._compile))
+        compiled, needs = pickle.loads(native.cached(_translator() + code, self._compile))
         self.function, self.needs = native.Function(compiled), Needs(*needs)
 
     def _compile(self) -> bytes:
@@ -186,12 +186,18 @@ _scratch = [_Scratch() for _ in range(_MOST_CORES)]
 
 @functools.cache
 def _run_launch() -> native.Function:
-    return native.Function(native.cached(b"threads", lambda: native.compile_c(_text("launch.h") + _text("threads.c"))))
+    return native.function_of(_text("launch.h") + _text("threads.c"))
+
+
+@functools.cache
+def _translator() -> bytes:
+    """Its digest, so that a changed meaning leaves no old translation in use."""
+    return digests.of_sources(str(Path(__file__).parent.parent)).encode()
 
 
 @functools.cache
 def _math() -> tuple[int, ...]:
-    return tuple(map(native.math_function, _MATH))
+    return tuple(map(native.library_function, _MATH))
 
 
 def _text(name: str) -> str:

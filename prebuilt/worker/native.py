@@ -41,17 +41,11 @@ def compile_c(source: str) -> bytes:
 
 
 def cached(what: bytes, make: Callable[[], bytes]) -> bytes:
-    """The cache's folder is already named for tinygrad, clang and the CPU."""
-    path = os.path.join(SETTINGS.kernels, digests.sha256(_own_digest().encode() + what))
+    """`what` stands for the source. The cache's folder is already named for tinygrad, clang and the CPU."""
+    path = os.path.join(SETTINGS.kernels, digests.sha256(digests.of_bytes([__file__]).encode() + what))
     if (saved := cache.read_entry(path)) is None:
         cache.write_entry(path, saved := make())
     return saved
-
-
-@functools.cache
-def _own_digest() -> str:
-    """Of this package, so that a changed meaning leaves no old translation in use."""
-    return digests.of_sources(os.path.dirname(__file__))
 
 
 class Function:
@@ -68,8 +62,12 @@ class Function:
         ctypes.CFUNCTYPE(None)(self.address)(*pointers)
 
 
-def math_function(name: str) -> int:
-    """libm's, for doubles. Hosts differ in its last bit, which rounding to a float then drops."""
+def function_of(source: str) -> Function:
+    return Function(cached(source.encode(), lambda: compile_c(source)))
+
+
+def library_function(name: str) -> int:
+    """The address of one of the C library's."""
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 
