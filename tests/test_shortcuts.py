@@ -36,7 +36,8 @@ answers = [jit(Tensor(np.full((1, 6), n, np.float32)).realize()).tolist() for n 
 if hasattr(jit.captured, "jit_cache"):
     kernels = [each.prg.p.src for each in jit.captured.jit_cache]
 else:
-    kernels = [uop.arg for uop in jit.captured.linear.toposort() if uop.op.name == "SOURCE"]
+    programs = [uop for uop in jit.captured.linear.toposort() if uop.op.name == "PROGRAM"]
+    kernels = [(each.device, [uop.arg for uop in each.src if uop.op.name == "SOURCE"]) for each in programs]
 with open(sys.argv[2], "w") as file:
     json.dump({"answers": answers, "kernels": kernels, "is_early": early[0]}, file)
 """

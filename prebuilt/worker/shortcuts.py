@@ -39,10 +39,23 @@ def _take_kernels_whole(realize: Any) -> None:
     def replaced(graph: Any, dvars: dict[Any, Any], *arguments: Any, **options: Any) -> Any:
         """Having put a kernel in its graph's place, tinygrad would search it for that graph."""
         if len(dvars) == 1 and graph in dvars and is_finished_kernel(dvars[graph]) and not arguments and not options:
+            _settle_device(dvars[graph])
             return dvars[graph]
         return substitute(graph, dvars, *arguments, **options)
 
     realize.UOp.substitute, realize.UOp.key = replaced, _Key(vars(realize.UOp)["key"])
+
+
+def _settle_device(kernel: Any) -> None:
+    """A node's device is its first source's, if that has one. tinygrad would work out every node's beforehand."""
+    device = vars(type(kernel)).get("device")
+    if device is None or not hasattr(device, "nm"):  # the name under which a node keeps it
+        return
+    path = [kernel]
+    while path[-1].src:
+        path.append(path[-1].src[0])
+    for uop in reversed(path):
+        vars(uop)[device.nm] = device.fxn(uop)
 
 
 class _Key:
