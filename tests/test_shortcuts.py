@@ -124,6 +124,11 @@ def several_kinds_of_weights(flags):
     return models.graph(nodes, {"x": (TensorProto.FLOAT, [1, 6])}, {"y": (TensorProto.FLOAT, [5, 1])}, weights)
 
 
+def run_alone(tree, *arguments):
+    plain = {"DEV": "CPU", "CC": models.clang(tree), "PARALLEL": "0", "PYTHONPATH": "tinygrad_repo"}
+    tree.run(tree.python, "compile.py", *arguments, **plain)
+
+
 def loads_weights_early(tree, change, flags=1):
     """Either way, the script must get the answers and the kernels that it would alone."""
     tree.write("m.onnx", several_kinds_of_weights(flags))
@@ -131,8 +136,7 @@ def loads_weights_early(tree, change, flags=1):
     command = f'python3 $SOURCES $TARGET "{change}"'
     tree.declare(f"env.PrebuiltCommand('models/m.json', ['compile.py', 'm.onnx'], {command!r})")
     tree.scons()
-    plain = {"DEV": "CPU", "CC": models.clang(tree), "PARALLEL": "0", "PYTHONPATH": "tinygrad_repo"}
-    tree.run(tree.python, "compile.py", "m.onnx", "alone.json", change, **plain)
+    run_alone(tree, "m.onnx", "alone.json", change)
     # Before 0.14 a script alone numbers kernels of one name.
     texts = (re.sub(r"(?<=\d)n\d+\b", "", (tree / name).read_text()) for name in ("models/m.json", "alone.json"))
     ours, alone = map(json.loads, texts)
@@ -196,8 +200,7 @@ def test_a_jits_cpu_kernels_give_what_they_do_on_one_core(tree, change, manner):
     command = f'python3 $SOURCE $TARGET "{change}"'
     tree.declare(f"env.PrebuiltCommand('models/m.txt', 'compile.py', {command!r})")
     tree.scons("-j2", PREBUILT_CACHE=str(tree.home / "cold"))  # the shared one may hold our queue, compiled
-    plain = {"DEV": "CPU", "CC": models.clang(tree), "PARALLEL": "0", "PYTHONPATH": "tinygrad_repo"}
-    tree.run(tree.python, "compile.py", "alone.txt", change, **plain)
+    run_alone(tree, "alone.txt", change)
     answers, _ = (tree / "alone.txt").read_text().splitlines()
     assert (tree / "models/m.txt").read_text().splitlines() == [answers, manner]
 

@@ -34,7 +34,7 @@ class _Queue(ctypes.Structure):
 
 
 def run(kernels: Sequence[Kernel]) -> None:
-    threads = cores.allowed(max((len(kernel.parts) for kernel in kernels), default=1))
+    threads = cores.allowed(max(len(kernel.parts) for kernel in kernels))
     if threads > 1 and (work := _work()):
         cores.run([functools.partial(work, ctypes.byref(_queue_of(kernels)))] * threads)
         return

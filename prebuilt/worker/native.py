@@ -42,10 +42,16 @@ def compile_c(source: str) -> bytes:
 
 def cached(what: bytes, make: Callable[[], bytes]) -> bytes:
     """`what` stands for the source. The cache's folder is already named for tinygrad, clang and the CPU."""
-    path = os.path.join(SETTINGS.kernels, digests.sha256(digests.of_bytes([__file__]).encode() + what))
+    path = os.path.join(SETTINGS.kernels, digests.sha256(_own_digest() + what))
     if (saved := cache.read_entry(path)) is None:
         cache.write_entry(path, saved := make())
     return saved
+
+
+@functools.cache
+def _own_digest() -> bytes:
+    """This file holds the compiler's options."""
+    return digests.of_bytes([__file__]).encode()
 
 
 class Function:
@@ -66,6 +72,7 @@ def function_of(source: str) -> Function:
     return Function(cached(source.encode(), lambda: compile_c(source)))
 
 
+@functools.cache
 def library_function(name: str) -> int:
     """The address of one of the C library's."""
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0

@@ -90,7 +90,7 @@ class Translation:
         threads = math.prod(launch.group_size) if needs.has_barrier else 1
         state = _Launch(
             run_thread=self.function.address,
-            math=_math(),
+            math=tuple(map(native.library_function, _MATH)),
             total=launch.total,
             group_size=launch.group_size,
             id_registers=_id_registers(launch),
@@ -193,11 +193,6 @@ def _run_launch() -> native.Function:
 def _translator() -> bytes:
     """Its digest, so that a changed meaning leaves no old translation in use."""
     return digests.of_sources(str(Path(__file__).parent.parent)).encode()
-
-
-@functools.cache
-def _math() -> tuple[int, ...]:
-    return tuple(map(native.library_function, _MATH))
 
 
 def _text(name: str) -> str:
