@@ -5,8 +5,6 @@
 
 import contextlib
 import contextvars
-import importlib
-import itertools
 import os
 import threading
 from collections.abc import Iterator
@@ -20,6 +18,7 @@ _is_timing = contextvars.ContextVar("is_timing", default=False)
 
 
 def install() -> None:
+    hooks.after_import("tinygrad.engine.realize", _hook_schedules)
     hooks.after_import("tinygrad.runtime.ops_cpu", _hook)
 
 
@@ -68,11 +67,11 @@ class _Launched(threading.local):
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        self._may_wait = True
+        outer, self._may_wait = self._may_wait, True
         try:
             yield
         finally:
-            self._may_wait = False
+            self._may_wait = outer
             self.run()
 
 
@@ -83,7 +82,6 @@ def _hook(ops_cpu: Any) -> None:
     launch = vars(ops_cpu.CPUProgram).get("__call__")
     if launch and {"fxn", "runtimevars", "lvp"} <= set(launch.__code__.co_names):  # else it has threads of its own
         _hook_launches(ops_cpu)
-        _hook_replays(importlib.import_module("tinygrad.engine.jit"))
 
 
 def _hook_launches(ops_cpu: Any) -> None:
@@ -106,19 +104,22 @@ def _hook_launches(ops_cpu: Any) -> None:
     ops_cpu.CPUProgram.__call__, ops_cpu.CPUDevice.synchronize = on_all_cores, with_ours
 
 
-def _hook_replays(jit: Any) -> None:
-    run_linear = jit.run_linear
+def _hook_schedules(realize: Any) -> None:
+    """A schedule's CPU kernels that follow each other run together. It holds their buffers meanwhile."""
+    if not hasattr(realize, "pm_exec"):
+        return
+    run_linear, execute = realize.run_linear, realize.pm_exec.rewrite
 
-    def in_batches(linear: Any, *arguments: Any, **options: Any) -> Any:
-        """A JIT's CPU kernels that follow each other run together. It holds their buffers meanwhile."""
-        if not options.get("jit"):
-            return run_linear(linear, *arguments, **options)
-        for is_batch, calls in itertools.groupby(linear.src, _is_cpu_kernel):
-            with _launched.together() if is_batch else contextlib.nullcontext():
-                run_linear(linear.replace(src=tuple(calls)), *arguments, **options)
-        return None
+    def in_batches(*arguments: Any, **options: Any) -> Any:
+        with _launched.together():
+            return run_linear(*arguments, **options)
 
-    jit.run_linear = in_batches
+    def in_order(call: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_cpu_kernel(call):
+            _launched.run()
+        return execute(call, *arguments, **options)
+
+    realize.run_linear, realize.pm_exec.rewrite = in_batches, in_order
 
 
 def _is_cpu_kernel(call: Any) -> bool:
