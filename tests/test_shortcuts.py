@@ -24,6 +24,7 @@ except ImportError:
 copy = shutil.copy(sys.argv[1], tempfile.mkdtemp(dir=os.environ["HOME"]))
 runner = OnnxRunner(copy)
 weights, early = runner.graph_values, []
+scalars = {name: repr(each.numpy()) for name, each in weights.items() if name.startswith("scalar")}
 exec(sys.argv[3])
 
 def model(x):
@@ -39,7 +40,7 @@ else:
     programs = [uop for uop in jit.captured.linear.toposort() if uop.op.name == "PROGRAM"]
     kernels = [(each.device, [uop.arg for uop in each.src if uop.op.name == "SOURCE"]) for each in programs]
 with open(sys.argv[2], "w") as file:
-    json.dump({"answers": answers, "kernels": kernels, "is_early": early[0]}, file)
+    json.dump({"answers": answers, "kernels": kernels, "scalars": scalars, "is_early": early[0]}, file)
 """
 CHANGES = {
     "none": "",
@@ -96,6 +97,55 @@ with open(sys.argv[1], "w") as file:
     print([jit(x).tolist() for x in inputs], seen, file=file)
     print("shared" if threading.active_count() > 1 else "in turn", file=file)
 """
+
+# compile.py OUTPUT. What the body prints is the output.
+PRINTS = """
+import contextlib, pickle, sys
+import numpy as np
+from tinygrad import Context, Tensor, TinyJit, dtypes
+from tinygrad.device import Buffer
+
+def numbers(start):
+    return Tensor(np.arange(start, start + 16, dtype=np.int32).reshape(4, 4)).realize()
+
+with open(sys.argv[1], "w") as file, contextlib.redirect_stdout(file):
+{body}
+"""
+BODIES = {
+    "a tensor that outlives the capture": """
+    kept = []
+    def layers(x):
+        for _ in range(6):
+            kept.append(x := (x.T * 3 + 1).contiguous())
+        del kept[-6:-4], kept[-3:]
+        return x
+    jit = TinyJit(layers)
+    for start in range(4):
+        print(jit(numbers(start)).tolist(), kept[-1].tolist())
+    """,
+    "copies between the CPU and Python": """
+    whole = numbers(0).uop.base.buffer
+    part = whole.view(2, dtypes.int32, 8).ensure_allocated()
+    part.copy_from(Buffer("PYTHON", 8, dtypes.uint8, opaque=memoryview(bytearray(b"abcdefgh"))))
+    print(part.numpy(), pickle.loads(pickle.dumps(whole)).numpy())
+    for unfit in (Buffer("PYTHON", 9, dtypes.uint8, preallocate=True), Buffer("PYTHON", 8, dtypes.uint8)):
+        try:
+            part.copy_from(unfit)
+        except AssertionError as error:
+            print(error)
+    """,
+    "who asked for a schedule": """
+    import io, os
+    with Context(DEBUG=1), contextlib.redirect_stdout(log := io.StringIO()):
+        ((numbers(0) + 1).contiguous().T * 2).contiguous().realize()
+    (line,) = (each for each in log.getvalue().splitlines() if each.startswith("scheduled"))
+    print(os.path.basename(line))
+    """,
+    "kernels that tinygrad validates": """
+    with Context(VALIDATE_WITH_CPU=1):
+        print(((numbers(0) + 1).contiguous().T * 2).contiguous().sum(0).tolist())
+    """,
+}
 FORKS = "step(); pid = os.fork(); pid or (step(), os._exit(0)); os.waitpid(pid, 0)"
 
 
@@ -111,6 +161,12 @@ def several_kinds_of_weights(flags):
         "steps": np.arange(-2, 3, dtype=np.int8),
         "shape": np.int64([5, 1]),
         "scalar": np.float32(0.5),
+        "scalar zero": np.float32(-0.0),
+        "scalar half": np.float16(0.1),
+        "scalar double": np.float64(1e-300),
+        "scalar long": np.int64(-(2**60) - 1),
+        "scalar byte": np.uint8(200),
+        "scalar flag": np.bool_(True),
     }
     nodes = [
         ("Gemm", "x dense bias", "a"),
@@ -141,6 +197,7 @@ def loads_weights_early(tree, change, flags=1):
     texts = (re.sub(r"(?<=\d)n\d+\b", "", (tree / name).read_text()) for name in ("models/m.json", "alone.json"))
     ours, alone = map(json.loads, texts)
     assert ours["answers"] == alone["answers"] and ours["kernels"] == alone["kernels"] != []
+    assert ours["scalars"] == alone["scalars"] and len(alone["scalars"]) == 7
     assert not alone["is_early"]
     return ours["is_early"]
 
@@ -203,6 +260,16 @@ def test_a_jits_cpu_kernels_give_what_they_do_on_one_core(tree, change, manner):
     run_alone(tree, "alone.txt", change)
     answers, _ = (tree / "alone.txt").read_text().splitlines()
     assert (tree / "models/m.txt").read_text().splitlines() == [answers, manner]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BODIES)
+def test_a_script_prints_what_it_would_alone(tree, name):
+    tree.write("compile.py", PRINTS.format(body=BODIES[name]))
+    tree.declare("env.PrebuiltCommand('models/m.txt', 'compile.py', 'python3 $SOURCE $TARGET')")
+    tree.scons("-j2")
+    run_alone(tree, "alone.txt")
+    assert (tree / "models/m.txt").read_text() == (tree / "alone.txt").read_text() != ""
 
 
 def test_shares_run_at_the_same_time():

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import struct
 import sys
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ _PLAIN_READS = (["COPY", "BITCAST", "SHRINK", "BUFFER"], ["COPY", "RESHAPE", "BI
 def install() -> None:
     for name in ("tinygrad.nn.onnx", "tinygrad.frontend.onnx"):
         hooks.after_import(name, _read_in_large_blocks)
+        hooks.after_import(name, _read_scalars_directly)
         hooks.after_import(name, _copy_weights_directly)
 
 
@@ -27,8 +29,34 @@ def _read_in_large_blocks(onnx: ModuleType) -> None:
     def buffered(reader: Any, *arguments: Any, **options: Any) -> None:
         initialise(reader, *arguments, **options)
         io.BufferedReader.__init__(reader, reader.raw, _BLOCK_BYTES)
+        reader.raw.tell = functools.partial(getattr, reader.raw, "_position")  # else each field costs it a seek
 
     reader_class.__init__ = buffered
+
+
+def _read_scalars_directly(onnx: ModuleType) -> None:
+    """The parser makes a constant of each, by way of a copy to the device and one back."""
+    if not (parser_class := getattr(onnx, "OnnxPBParser", None)):
+        return
+    parse = parser_class.parse
+
+    @functools.wraps(parse)
+    def with_scalars(*arguments: Any, **options: Any) -> Any:
+        item = onnx.Tensor.item
+
+        def from_file(scalar: Any) -> Any:
+            if not (scalar.dtype.fmt and (data := _bytes_in_file(scalar))):
+                return item(scalar)
+            onnx.Device[scalar.device]  # as the copy would, opens it under the settings of this moment
+            return struct.unpack(scalar.dtype.fmt, data)[0]
+
+        onnx.Tensor.item = from_file
+        try:
+            return parse(*arguments, **options)
+        finally:
+            onnx.Tensor.item = item
+
+    parser_class.parse = with_scalars
 
 
 def _copy_weights_directly(onnx: ModuleType) -> None:
