@@ -141,6 +141,18 @@ BODIES = {
     (line,) = (each for each in log.getvalue().splitlines() if each.startswith("scheduled"))
     print(os.path.basename(line))
     """,
+    "a model's file is freed without a collection": """
+    import gc, weakref
+    from onnx import helper
+    from tinygrad.nn.onnx import OnnxRunner
+    gc.disable()
+    model = helper.make_model(helper.make_graph([], "empty", [], []))
+    source = Tensor(model.SerializeToString())
+    OnnxRunner(source)
+    kept = weakref.ref(source)
+    del source
+    print(kept() is None)
+    """,
     "kernels that tinygrad validates": """
     with Context(VALIDATE_WITH_CPU=1):
         print(((numbers(0) + 1).contiguous().T * 2).contiguous().sum(0).tolist())

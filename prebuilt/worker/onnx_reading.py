@@ -4,6 +4,7 @@ import functools
 import io
 import struct
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +30,8 @@ def _read_in_large_blocks(onnx: ModuleType) -> None:
     def buffered(reader: Any, *arguments: Any, **options: Any) -> None:
         initialise(reader, *arguments, **options)
         io.BufferedReader.__init__(reader, reader.raw, _BLOCK_BYTES)
-        reader.raw.tell = functools.partial(getattr, reader.raw, "_position")  # else each field costs it a seek
+        file = weakref.proxy(reader.raw)  # a cycle would keep the whole model in memory
+        reader.raw.tell = functools.partial(getattr, file, "_position")  # else each field costs it a seek
 
     reader_class.__init__ = buffered
 
