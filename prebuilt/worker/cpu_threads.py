@@ -19,7 +19,7 @@ _is_timing = contextvars.ContextVar("is_timing", default=False)
 
 def install() -> None:
     hooks.after_import("tinygrad.engine.realize", _hook_schedules)
-    hooks.after_import("tinygrad.runtime.ops_cpu", _hook)
+    hooks.after_import("tinygrad.runtime.ops_cpu", _hook_launches)
 
 
 @contextlib.contextmanager
@@ -78,14 +78,11 @@ class _Launched(threading.local):
 _launched = _Launched()
 
 
-def _hook(ops_cpu: Any) -> None:
-    launch = vars(ops_cpu.CPUProgram).get("__call__")
-    if launch and {"fxn", "runtimevars", "lvp"} <= set(launch.__code__.co_names):  # else it has threads of its own
-        _hook_launches(ops_cpu)
-
-
 def _hook_launches(ops_cpu: Any) -> None:
-    launch, synchronize = ops_cpu.CPUProgram.__call__, ops_cpu.CPUDevice.synchronize
+    launch = vars(ops_cpu.CPUProgram).get("__call__")
+    if not (launch and {"fxn", "runtimevars", "lvp"} <= set(launch.__code__.co_names)):
+        return  # it has threads of its own
+    synchronize = ops_cpu.CPUDevice.synchronize
 
     def on_all_cores(program: Any, *buffers: Any, **options: Any) -> Any:
         is_timed = options.get("wait") or _is_timing.get() or _SPEED_LIMIT in os.environ

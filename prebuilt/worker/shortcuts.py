@@ -6,7 +6,6 @@ import gc
 import itertools
 import pathlib
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -120,8 +119,10 @@ def _name_callers_quickly(schedule: Any) -> None:
         schedule.inspect = SimpleNamespace(**vars(schedule.inspect) | {"stack": _callers})
 
 
-def _callers() -> list[traceback.FrameSummary]:
+def _callers() -> list[Any]:
     """Without our hooks, which would be named in the script's place."""
+    import traceback  # most of a rule's processes never need it
+
     stack = traceback.StackSummary.extract(traceback.walk_stack(sys._getframe()), lookup_lines=False)
     return [frame for frame in stack if not frame.filename.startswith(_OUR_FOLDER)]
 
