@@ -1,7 +1,14 @@
+import pickle
 import shutil
+import sysconfig
+import urllib.parse
+import venv
+from pathlib import Path
 
 import models
 import pytest
+import servers
+from old_forks import MODELS, NAME, VECTOR, write_old_record
 from workspace import Workspace
 
 
@@ -77,3 +84,52 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("skipif"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def vector(tree):
+    """The published test vector, with an old record."""
+    for name, text in {"docs/a.md": "one", "docs/a/b.md": "two", "tinygrad/__init__.py": "three"}.items():
+        tree.write(f"tinygrad_repo/{name}", f"{text}\n")
+    for junk in (".git/HEAD", "tinygrad/__pycache__/a.pyc"):
+        tree.write(f"tinygrad_repo/{junk}", "left out")
+    tree.write("selfdrive/modeld/get_model_metadata.py", "script\n")
+    tree.write(f"{MODELS}/{NAME}.onnx", "onnx\n")
+    tree.write(f"{MODELS}/{NAME}_tinygrad.pkl", pickle.dumps("QCOM"))
+    tree.write(f"{MODELS}/{NAME}_metadata.pkl", pickle.dumps({}))
+    write_old_record(tree, VECTOR)
+    tree.declare(f"env.PrebuiltModel('{MODELS}/{NAME}.onnx', profile='qcom')")
+    return tree
+
+
+@pytest.fixture
+def hand_built(built):
+    """A real CPU build in openpilot's layout, made as if by hand."""
+    (built / MODELS).mkdir(parents=True)
+    for suffix in (".onnx", "_tinygrad.pkl", "_metadata.pkl"):
+        (built / f"models/m{suffix}").rename(built / MODELS / f"{NAME}{suffix}")
+    shutil.rmtree(built / "models")
+    built.write("selfdrive/modeld/get_model_metadata.py", models.HOST_METADATA)
+    built.write("selfdrive/modeld/shapes.py", models.HOST_SHAPES)
+    built.declare(
+        f"env.PrebuiltModel('{MODELS}/{NAME}.onnx', metadata_script='selfdrive/modeld/get_model_metadata.py')"
+    )
+    return built
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    """Python with numpy and a compiler, and no SCons, tinygrad, onnxruntime or plugin."""
+    venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
+    for pattern in ("numpy*", "ziglang*"):
+        for package in Path(sysconfig.get_path("platlib")).glob(pattern):
+            (next(folder.glob("lib/*/site-packages")) / package.name).symlink_to(package)
+    return folder / "bin/python"
+
+
+@pytest.fixture
+def device(tmp_path, bare_python):
+    """Its server, and the variables that send jobs to it."""
+    query = urllib.parse.urlencode({"python": bare_python, "cache": tmp_path / servers.AWKWARD})
+    with servers.sshd(tmp_path) as (server, variables):
+        yield server, variables | {"PREBUILT_ON": f"ssh://device?{query}"}

@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import pickletools
+import struct
 
 import numpy as np
 import onnxruntime
@@ -140,3 +141,26 @@ def assert_agrees(tree, stem, inputs, tolerance=1e-4, **variables):
     for values, expected in zip(actual.values(), session.run(None, inputs), strict=False):
         np.testing.assert_allclose(values, expected.ravel(), atol=tolerance, rtol=tolerance)
     return actual
+
+
+def out_of_band(value):
+    buffers = []
+    opcodes = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return b"".join(struct.pack("<q", len(part)) + part for part in [opcodes, *(bytes(b.raw()) for b in buffers)])
+
+
+OUT_OF_BAND = out_of_band({"device": "QCOM", "weights": [pickle.PickleBuffer(bytearray(b"x" * n)) for n in (9, 0, 40)]})
+
+FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
+X, Y = {"x": (FLOAT, [4])}, {"y": (FLOAT, [4])}
+
+
+def branching(then_nodes, else_nodes=(("Neg", "x", "b"),), then_weights=()):
+    then = graph(then_nodes, {}, {"a": (FLOAT, None)}).graph
+    then.initializer.extend(then_weights)
+    branches = {"then_branch": then, "else_branch": graph(else_nodes, {}, {"b": (FLOAT, None)}).graph}
+    inputs = X | {"c": (BOOL, [1]), "k": (INT64, [1])}
+    return graph([("If", "c", "y", branches)], inputs, Y, {"zero": [0], "two": [2], "four": [4]})
+
+
+HALF = helper.make_tensor("w", TensorProto.FLOAT16, [4], [0.5, 1, 2, 3])

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import urllib.parse
 import urllib.request
 from pathlib import Path
 
@@ -125,3 +126,6 @@ def dask(folder, cache):
         ]
         wait_for(lambda: all("Registered to" in log.read_text() for log in logs))
         yield f"dask://127.0.0.1:{port}", workers
+
+
+AWKWARD = "a 'b' \"c\" $HOME `d` é"

@@ -8,8 +8,7 @@ import signal
 import sys
 
 import pytest
-from test_formats import FORMATS
-from workspace import WARP, wait_for
+from workspace import FORMATS, WARP, wait_for
 
 import prebuilt
 from prebuilt.children.console import Console

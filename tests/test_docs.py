@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import servers
-from test_forks import MODELS, NAME, SCRIPT, fork, old_signature, write_old_record  # noqa: F401
+from old_forks import MODELS, NAME, SCRIPT, old_signature, write_old_record
 from workspace import PROJECT
 
 from prebuilt.cli import main
@@ -105,16 +105,16 @@ def run_workflow(tree, status=0):
 
 
 @pytest.mark.slow
-def test_taking_over_from_a_forks_check_script(fork):  # noqa: F811
+def test_taking_over_from_a_forks_check_script(hand_built):
     """No device is here to make the fork's pickle, so it is for the CPU."""
-    fork.write(SCRIPT, "")
-    fork.write("selfdrive/modeld/SConscript", "flags = 'DEV=QCOM'")
-    fork.write("SConstruct", "env = Environment(tools=[])\nSConscript('selfdrive/modeld/SConscript', 'env')")
-    write_old_record(fork, signature := old_signature(fork, "DEV=CPU"))
-    fork.prebuilt("init", "--write", "--flags=DEV=CPU")
+    hand_built.write(SCRIPT, "")
+    hand_built.write("selfdrive/modeld/SConscript", "flags = 'DEV=QCOM'")
+    hand_built.write("SConstruct", "env = Environment(tools=[])\nSConscript('selfdrive/modeld/SConscript', 'env')")
+    write_old_record(hand_built, signature := old_signature(hand_built, "DEV=CPU"))
+    hand_built.prebuilt("init", "--write", "--flags=DEV=CPU")
     commands = next(body for _, body in blocks(PAGES["migrating"]) if "prebuilt_models.py.new" in body)
-    output = fork.run("bash", "-ec", commands, PATH=f"{servers.BIN}:{fork.variables['PATH']}")
-    record = fork.checks(MODELS)[NAME]
+    output = hand_built.run("bash", "-ec", commands, PATH=f"{servers.BIN}:{hand_built.variables['PATH']}")
+    record = hand_built.checks(MODELS)[NAME]
     assert (record["signature"], record["prebuilt"]["built"]["adopted"]) == (signature, "old record")
     assert "passed the load check" in output
 

@@ -8,15 +8,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from workspace import WARP
+from workspace import SABOTAGE, SABOTEUR, WARP
 
 from prebuilt.cli.main import main
 from prebuilt.records import record, stage
 from prebuilt.records.built import Built
 from prebuilt.storage import digests, files
 
-SABOTEUR = Path(__file__).with_name("saboteur.py")
-SABOTAGE = f"import runpy\nrunpy.run_path({str(SABOTEUR)!r})"
 PAIR = "env.PrebuiltCommand(['models/a.bin', 'models/b.bin'], 'data.txt', 'tee %s < $SOURCE', %s)"
 RULES = {
     "staged": PAIR % ("$TARGETS", "chunk=chunk"),

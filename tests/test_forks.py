@@ -12,68 +12,17 @@ import models
 import onnx
 import pytest
 import SCons
+from old_forks import MODELS, NAME, SCRIPT, VECTOR, old_signature, write_old_record
 from workspace import PROJECT, QCOM_FLAGS, pointer
 
 from prebuilt.records import record
 from prebuilt.records.built import Built
-
-MODELS = "selfdrive/modeld/models"
-SCRIPT = "selfdrive/modeld/prebuilt_models.py"
-NAME = "dmonitoring_model"
-VECTOR = "f83844e1f0f083a7983c68e5d6b04381e9818bafe8330bc1f8a6588a5c02b267"
-
-
-def old_signature(tree, flags):
-    """The old rule, written out independently."""
-    paths = (path.relative_to(tree.root) for path in (tree / "tinygrad_repo").rglob("*") if path.is_file())
-    kept = sorted(path for path in paths if not any(p.startswith(".") or p == "__pycache__" for p in path.parts))
-    digest = hashlib.sha256(b"".join(str(path).encode() + (tree / path).read_bytes() for path in kept)).hexdigest()
-    rest = (tree / "selfdrive/modeld/get_model_metadata.py").read_bytes() + (
-        tree / MODELS / f"{NAME}.onnx"
-    ).read_bytes()
-    return hashlib.sha256((flags + digest).encode() + rest).hexdigest()
-
-
-def write_old_record(tree, signature):
-    outputs = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in (tree / MODELS).glob("*.pkl")}
-    tree.write_checks({NAME: {"outputs": outputs, "signature": signature}}, MODELS)
 
 
 def take_our_script(tree):
     tree.write(SCRIPT, f"MODEL_NAMES = [{NAME!r}]\n")
     tree.prebuilt("init")
     (tree / f"{SCRIPT}.new").replace(tree / SCRIPT)
-
-
-@pytest.fixture
-def vector(tree):
-    """The published test vector, with an old record."""
-    for name, text in {"docs/a.md": "one", "docs/a/b.md": "two", "tinygrad/__init__.py": "three"}.items():
-        tree.write(f"tinygrad_repo/{name}", f"{text}\n")
-    for junk in (".git/HEAD", "tinygrad/__pycache__/a.pyc"):
-        tree.write(f"tinygrad_repo/{junk}", "left out")
-    tree.write("selfdrive/modeld/get_model_metadata.py", "script\n")
-    tree.write(f"{MODELS}/{NAME}.onnx", "onnx\n")
-    tree.write(f"{MODELS}/{NAME}_tinygrad.pkl", pickle.dumps("QCOM"))
-    tree.write(f"{MODELS}/{NAME}_metadata.pkl", pickle.dumps({}))
-    write_old_record(tree, VECTOR)
-    tree.declare(f"env.PrebuiltModel('{MODELS}/{NAME}.onnx', profile='qcom')")
-    return tree
-
-
-@pytest.fixture
-def fork(built):
-    """A real CPU build in openpilot's layout, made as if by hand."""
-    (built / MODELS).mkdir(parents=True)
-    for suffix in (".onnx", "_tinygrad.pkl", "_metadata.pkl"):
-        (built / f"models/m{suffix}").rename(built / MODELS / f"{NAME}{suffix}")
-    shutil.rmtree(built / "models")
-    built.write("selfdrive/modeld/get_model_metadata.py", models.HOST_METADATA)
-    built.write("selfdrive/modeld/shapes.py", models.HOST_SHAPES)
-    built.declare(
-        f"env.PrebuiltModel('{MODELS}/{NAME}.onnx', metadata_script='selfdrive/modeld/get_model_metadata.py')"
-    )
-    return built
 
 
 def test_an_old_record_is_reused_as_it_is(vector):
@@ -111,38 +60,38 @@ def test_an_old_record_cannot_vouch_for_no_tinygrad_or_for_external_weights(vect
 
 
 @pytest.mark.slow
-def test_our_record_carries_the_old_signature_and_refresh_renews_it(fork):
-    fork.scons()
-    assert fork.checks(MODELS)[NAME]["signature"] == old_signature(fork, "DEV=CPU")
-    fork.write("tinygrad_repo/README.md", "edited")
-    assert fork.compiled() == []
-    assert fork.checks(MODELS)[NAME]["signature"] != old_signature(fork, "DEV=CPU")
-    assert "renewed" in fork.prebuilt("adopt", "--refresh")
-    assert fork.checks(MODELS)[NAME]["signature"] == old_signature(fork, "DEV=CPU")
-    fork.write("selfdrive/modeld/shapes.py", "")
-    assert "shapes.py changed" in fork.prebuilt("adopt", "--refresh", status=1)
+def test_our_record_carries_the_old_signature_and_refresh_renews_it(hand_built):
+    hand_built.scons()
+    assert hand_built.checks(MODELS)[NAME]["signature"] == old_signature(hand_built, "DEV=CPU")
+    hand_built.write("tinygrad_repo/README.md", "edited")
+    assert hand_built.compiled() == []
+    assert hand_built.checks(MODELS)[NAME]["signature"] != old_signature(hand_built, "DEV=CPU")
+    assert "renewed" in hand_built.prebuilt("adopt", "--refresh")
+    assert hand_built.checks(MODELS)[NAME]["signature"] == old_signature(hand_built, "DEV=CPU")
+    hand_built.write("selfdrive/modeld/shapes.py", "")
+    assert "shapes.py changed" in hand_built.prebuilt("adopt", "--refresh", status=1)
 
 
 @pytest.mark.parametrize("origin", ["old record", "built by hand"])
 @pytest.mark.slow
-def test_adopt_records_without_a_compile(fork, origin):
+def test_adopt_records_without_a_compile(hand_built, origin):
     if origin == "old record":
-        write_old_record(fork, old_signature(fork, "DEV=CPU"))
-    fork.prebuilt("adopt", "--profile=cpu", "." if origin == "old record" else f"{MODELS}/{NAME}.onnx")
-    assert fork.checks(MODELS)[NAME]["prebuilt"]["built"]["adopted"] == origin
-    assert "adopted, not built" in fork.prebuilt("verify")
-    assert fork.compiled() == []
+        write_old_record(hand_built, old_signature(hand_built, "DEV=CPU"))
+    hand_built.prebuilt("adopt", "--profile=cpu", "." if origin == "old record" else f"{MODELS}/{NAME}.onnx")
+    assert hand_built.checks(MODELS)[NAME]["prebuilt"]["built"]["adopted"] == origin
+    assert "adopted, not built" in hand_built.prebuilt("verify")
+    assert hand_built.compiled() == []
 
 
-def test_adopt_refuses_what_is_stale_mislabelled_or_unloadable(fork):
+def test_adopt_refuses_what_is_stale_mislabelled_or_unloadable(hand_built):
     model = f"{MODELS}/{NAME}.onnx"
-    assert "is for CPU, and the flags are for QCOM" in fork.prebuilt("adopt", model, status=1)
-    write_old_record(fork, "0" * 64)
-    assert "has not been rebuilt" in fork.prebuilt("adopt", "--profile=cpu", status=1)
-    fork.write(f"{MODELS}/{NAME}_tinygrad.pkl", b"cno_such_module\nModel\n.")
-    before = fork.state()
-    assert "does not load on this tinygrad" in fork.prebuilt("adopt", "--profile=cpu", model, status=1)
-    assert fork.state() == before
+    assert "is for CPU, and the flags are for QCOM" in hand_built.prebuilt("adopt", model, status=1)
+    write_old_record(hand_built, "0" * 64)
+    assert "has not been rebuilt" in hand_built.prebuilt("adopt", "--profile=cpu", status=1)
+    hand_built.write(f"{MODELS}/{NAME}_tinygrad.pkl", b"cno_such_module\nModel\n.")
+    before = hand_built.state()
+    assert "does not load on this tinygrad" in hand_built.prebuilt("adopt", "--profile=cpu", model, status=1)
+    assert hand_built.state() == before
 
 
 def test_scons_adopts_what_a_command_made(scripted):

@@ -3,9 +3,9 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
+from workspace import FORMATS
 
 from prebuilt.qualify import evidence
 from prebuilt.qualify.samples import SampleSet
@@ -14,7 +14,6 @@ from prebuilt.scan.declaration import as_recorded
 from prebuilt.storage import checksums
 from prebuilt.storage.digests import Digests
 
-FORMATS = Path(__file__).with_name("formats")
 SAVED_AS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),

@@ -4,6 +4,7 @@ import os
 
 import models
 import pytest
+from daemons import SPY, spy
 
 from prebuilt.verify.load_check import child_to_load
 
@@ -45,17 +46,6 @@ RULES = """
 twice = 'python3 $SOURCE ${TARGETS[0]} 10 ${TARGETS[1]} 20 && python3 $SOURCE ${TARGETS[2]} 30'
 env.PrebuiltCommand(['models/a.pkl', 'models/b.pkl', 'models/c.pkl'], 'compile.py', twice)
 """
-SPY = """
-import sys, prebuilt
-from tinygrad import Device, device
-tried, open_device = set(), device._Device.__getitem__
-device._Device.__getitem__ = lambda self, name: (tried.add(name), open_device(self, name))[1]
-try:
-    prebuilt.load(sys.argv[1], device=(sys.argv[2:] or [None])[0])
-except prebuilt.IntegrityError as error:
-    print(error)
-print(sorted(tried - {"NPY", "PYTHON"}))
-"""
 
 
 def daemon(tree, how, names, **variables):
@@ -94,10 +84,6 @@ def test_pickles_built_by_hand_collide_unless_prebuilt_loads_them(tree):
     assert daemon(tree, "plain", "aba") != "[10.0, 20.5, 11.0] True\n"
     assert daemon(tree, "prebuilt", "aba") == "[10.0, 20.5, 11.0] True\n"
     assert "under plain pickle.load, a.pkl would share buffers with b.pkl" in tree.prebuilt("verify", "--load")
-
-
-def spy(tree, *arguments, **variables):
-    return tree.run(tree.python, "-c", SPY, *arguments, PYTHONPATH="tinygrad_repo", **variables)
 
 
 @pytest.mark.slow

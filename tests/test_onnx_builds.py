@@ -3,26 +3,10 @@
 import models
 import numpy as np
 import pytest
+from models import FLOAT, HALF, INT64, X, Y, branching
 from onnx import TensorProto, helper
-from test_onnx_files import FLOAT, HALF, INT64, X, Y, branching
+from onnx_trees import ANY_MODEL, classifier, declare
 
-# As compile3.py does, it takes the inputs' shapes and types from tinygrad's reading of the file.
-ANY_MODEL = """
-import pickle, sys
-import numpy as np
-from tinygrad import Device, Tensor, TinyJit
-from tinygrad.nn.onnx import OnnxRunner
-run = OnnxRunner(sys.argv[1])
-def model(**inputs):
-    outputs = run({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
-    return next(iter(outputs.values())).cast("float32").contiguous()
-jit = TinyJit(model, prune=True)
-for _ in range(2):
-    shapes = {name: [n if isinstance(n, int) else 1 for n in spec.shape] for name, spec in run.graph_inputs.items()}
-    arrays = {name: np.ones(shape, run.graph_inputs[name].dtype.fmt) for name, shape in shapes.items()}
-    jit(**{name: Tensor(array, device="NPY").realize() for name, array in arrays.items()})
-pickle.dump(jit, open(sys.argv[2], "wb"))
-"""
 AWAITING = """
 import os, time
 deadline = time.monotonic() + {seconds}
@@ -32,13 +16,6 @@ print("beside:", os.path.exists({marker!r}))
 """
 HOST = ", compiler='compile.py'"
 slow = pytest.mark.slow
-
-
-def declare(tree, model, keywords=""):
-    tree.write("compile.py", ANY_MODEL)
-    tree.write("models/m.onnx", model)
-    packages = f"env['ENV']['PYTHONPATH'] = {str(tree.home / 'site-packages')!r}"
-    tree.declare(packages, f"env.PrebuiltModel('models/m.onnx'{keywords})")
 
 
 def checks(tree):
@@ -131,12 +108,6 @@ def test_a_model_that_tinygrad_gets_wrong_is_refused_by_default(tree):
     model.opset_import[0].version = 11
     declare(tree, model)
     assert "100% of the values of its output y are far from onnxruntime's" in tree.refused()
-
-
-def classifier(threshold):
-    weights = {"w": np.float32([[0, 1]] * 4), "b": np.float32([threshold, 0])}
-    nodes = [("Gemm", "x w b", "scores"), ("ArgMax", "scores", "y", {"axis": 1})]
-    return models.graph(nodes, {"x": (FLOAT, [1, 4])}, {"y": (INT64, [1, 1])}, weights)
 
 
 @slow

@@ -6,6 +6,7 @@ import models
 import numpy as np
 import onnx as real_onnx
 import pytest
+from models import FLOAT, HALF, INT64, X, Y, branching
 from onnx import TensorProto, helper, numpy_helper
 from tinygrad import Context
 
@@ -15,9 +16,6 @@ from prebuilt.qualify.figures import Figures
 from prebuilt.records.built import Precision
 from prebuilt.scan import onnx, onnx_storage, protobuf
 from prebuilt.worker import metadata, onnx_checks, reference
-
-FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
-X, Y = {"x": (FLOAT, [4])}, {"y": (FLOAT, [4])}
 
 
 @pytest.fixture(autouse=True)
@@ -134,14 +132,6 @@ def test_a_file_that_tinygrad_reads_rightly_is_not_copied(tmp_path, saved):
     assert onnx_storage.mended(tmp_path / "m.onnx", tmp_path / "mended", {}) == tmp_path / "m.onnx"
 
 
-def branching(then_nodes, else_nodes=(("Neg", "x", "b"),), then_weights=()):
-    then = models.graph(then_nodes, {}, {"a": (FLOAT, None)}).graph
-    then.initializer.extend(then_weights)
-    branches = {"then_branch": then, "else_branch": models.graph(else_nodes, {}, {"b": (FLOAT, None)}).graph}
-    inputs = X | {"c": (BOOL, [1]), "k": (INT64, [1])}
-    return models.graph([("If", "c", "y", branches)], inputs, Y, {"zero": [0], "two": [2], "four": [4]})
-
-
 def offset_from_a_branch():
     model = branching([("Identity", "k", "a")], [("Identity", "zero", "b")])
     model.graph.node[0].input[0] = "four"
@@ -167,7 +157,6 @@ def weight(kind=FLOAT, **fields):
     return with_weights(TensorProto(name="w", data_type=kind, dims=[2], **fields).SerializeToString())
 
 
-HALF = helper.make_tensor("w", TensorProto.FLOAT16, [4], [0.5, 1, 2, 3])
 REFUSALS = {
     "its constant w is stored as float16 in int32_data": branching([("Mul", "x w", "a")], then_weights=[HALF]),
     "its constant half is stored as float16": models.graph([("Constant", "", "half", {"value": HALF})], X, Y),

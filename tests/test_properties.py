@@ -17,8 +17,8 @@ import onnx as real_onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from test_formats import FORMATS
-from test_storage_forms import OUT_OF_BAND
+from models import OUT_OF_BAND
+from workspace import FORMATS
 
 from prebuilt import machine
 from prebuilt.cli.main import main

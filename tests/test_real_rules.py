@@ -5,7 +5,7 @@ import pickle
 import shutil
 
 import pytest
-from test_remote import bare_python, device  # noqa: F401
+import releases
 
 from prebuilt.storage import files
 from prebuilt.storage.chunking import chunkable
@@ -49,7 +49,7 @@ def fork(scripted):
 
 
 @pytest.mark.slow
-def test_a_renamed_rule_builds_on_a_device_that_lacks_its_cores(fork, device):  # noqa: F811
+def test_a_renamed_rule_builds_on_a_device_that_lacks_its_cores(fork, device):
     assert "taskset -c 4095 cannot be had here" in fork.scons("prebuilt", **device[1])
     assert [name for name in fork.listing() if ".pkl" in name] == UPSTREAM_LAYOUT and fork.runs() == 0
 
@@ -82,12 +82,9 @@ def test_a_python_function_is_refused_with_its_replacements(tree, action, named)
     assert f"{named} is a Python function" in output and "chunk=True" in output and "when=" in output
 
 
-# The records of these are made as the first release made them: with every listed source, Value and word.
+# The first release recorded these with every listed source, Value and word.
 LITERAL = """
-import glob, prebuilt.tool.command
-if ARGUMENTS.get('literal'):
-    Rule = prebuilt.tool.command.Rule
-    prebuilt.tool.command.Rule = lambda env, asked, literal: Rule(env, literal())
+import glob
 cmd = f'taskset -c 0 python3 compile.py {File("models/a.pkl").abspath} data.txt'
 env.PrebuiltCommand('models/a.pkl', glob.glob('tinygrad_repo/**/*.*', recursive=True) + [Value(cmd)], cmd,
                     in_place=True)
@@ -99,7 +96,7 @@ RELEASED_KEYS = {"a": "8a95e10f4d640ef0", "b": "9dd1ef2c03fbf51f"}
 def test_a_record_with_all_that_was_listed_stays_fresh_until_it_is_rebuilt(scripted):
     files.split(scripted.write("data.bin", "ab"), 1)
     scripted.declare(LITERAL)
-    scripted.scons("literal=1")
+    scripted.scons(**releases.variables(scripted, "861495e"))
     assert {name: scripted.checks()[name]["prebuilt"]["key"][:16] for name in "ab"} == RELEASED_KEYS
     scripted.scons("--prebuilt=frozen", "prebuilt", "prebuilt-verify")
     scripted.write("data.txt", "two")

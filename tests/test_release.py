@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from test_storage_forms import OUT_OF_BAND
+from models import OUT_OF_BAND
 from workspace import WARP
 
 from prebuilt.release import archive

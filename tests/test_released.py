@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_forks import NAME, SCRIPT, vector  # noqa: F401
+import releases
+from old_forks import NAME, SCRIPT
+from workspace import PROJECT
 
 import prebuilt
 from prebuilt import legacy
@@ -35,25 +37,52 @@ KEYS = {
     "options={'compile': '--x'}, job_names={'link': 'j'}, budgets={'cpu_layers': 0, 'latency_ms': 2.5}, timeout=9, "
     "aihub_python='python3')": "5457bbd8acef6303",
 }
-PRINT_KEYS = """
-import hashlib, json
+# What the second release added: a rule as forks write it, and the keywords that are no part of a key.
+KEYS |= {
+    "PrebuiltModel('m.onnx', out_dir='f', ignore=['*.txt'], when=lambda: True, commit=True)": "2752d29801281052",
+    "PrebuiltCommand('g/w.pkl', 'compile.py', 'python3 $SOURCE $TARGET', ignore='data.txt', when=bool, commit=True, "
+    "qualify='agreement', samples='b.npz', thresholds={'y': {'error': 1}}, PREBUILTCOMSTR='warp')": "f21bd445b3f22e7b",
+    "PrebuiltCommand(['h/w.pkl.chunk01of01', 'h/w.pkl.chunkmanifest'], 'compile.py', Action('PYTHONPATH=lib taskset -c 0 "
+    "python3 compile.py ' + File('h/w.pkl').abspath, 'label'))": "f21bd445b3f22e7b",
+    "PrebuiltModel('m.onnx', out_dir='i/cuda', profile='cuda')": "d4549c365130d6eb",
+    "PrebuiltModel('m.onnx', out_dir='i/metal', profile='metal')": "ab8d17e7767e1323",
+    "PrebuiltModel('m.onnx', out_dir='i/llvm', profile='llvm')": "8e4c08c06fe78929",
+    "PrebuiltModel('m.onnx', out_dir='j', profile=None, flags={'DEV': 'CPU', 'A': True})": "a2b81e13eed34038",
+}
+OTHER_BUILDERS = """
+env.PrebuiltSelect('i', [built[-4], built[-3], env.PrebuiltModel('m.onnx', out_dir='i/cpu', commit=False)])
 env.PrebuiltRelease('r.tar.gz', built, sign='key', production=True, require_profile='cpu', require_flags='A=1',
                     chunk_over=1)
+"""
+# For the release 14a34dc, whose insides no longer change: record each build without making it.
+RECORD_ALL = """
+import pathlib
+from prebuilt.records import built as facts, check_file, record
+from prebuilt.storage import digests
 for nodes in built:
-    recipe = nodes[0].attributes.prebuilt.assessment().facts.recipe
-    print(hashlib.sha256(json.dumps(recipe, sort_keys=True, separators=(',', ':')).encode()).hexdigest()[:16])
+    found = nodes[0].attributes.prebuilt.assessment()
+    declared, folder = found.declaration, pathlib.Path(found.declaration.folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in declared.outputs:
+        (folder / name).write_text('c/w.pkl')
+    outputs = dict.fromkeys(declared.outputs, digests.sha256(b'c/w.pkl'))
+    made = record.new(declared.name, found.facts.recipe, outputs, facts.Built(), declared.layout())
+    (folder / check_file.NAME).write_bytes(check_file.in_folder(folder).with_record(made))
+    print(made.key[:16])
 Exit(0)
 """
+VARIABLES = "CACHE CACHE_MB DEVICES ON SSH STORE STORE_TIMEOUT STORE_TOKEN SIGN SIGNERS AIHUB_PYTHON"
 OPTIONS = {
     "verify": "json load no-cache tinygrad signers",
     "inspect": "json disassemble work-groups tinygrad",
-    "init": "vendor",
+    "diff": "json markdown",
+    "init": "vendor no-vendor write flags",
     "adopt": "refresh profile flags builtin",
     "qualify": "samples error cosine against baseline-tinygrad budget-ms on report",
     "samples make": "out model synthetic parent take seed input-name shape range groups share reference",
     "samples verify": "parent",
     "package": "production profile flags scons-arg out sign chunk-over",
-    "strip": "production profile flags scons-arg dry-run",
+    "strip": "production profile flags scons-arg dry-run only all-onnx",
     "unpack": "signers tinygrad",
     "quantize": "calibration samples input-name out-dir shape error cosine",
     "aihub": "from-job onnx-path config device device-os device-attribute runtime calibration samples input-name "
@@ -64,19 +93,42 @@ OPTIONS = {
     "doctor": "tinygrad on store",
 }
 
+# The words that a command takes in a fixed place.
+CHOICES = {
+    "aihub": "quantize compile validate profile download upload tflite qnn_context_binary onnx",
+    "adopt": "qcom qcom-ir3 cpu llvm cuda metal",
+}
+
 
 def test_keywords_and_keys(scripted):
     for name in ("m.onnx", "a.npz", "b.npz", "groups.json", "SUMS", "c/w.pkl"):
         scripted.write(name, name)
-    scripted.declare(f"built = [{', '.join(f'env.{call}' for call in KEYS)}]", PRINT_KEYS)
-    assert scripted.scons().split() == list(KEYS.values())
+    rules = f"built = [{', '.join(f'env.{call}' for call in KEYS)}]", OTHER_BUILDERS
+    scripted.declare(*rules, RECORD_ALL)
+    assert scripted.scons(**releases.variables(scripted, "14a34dc")).split() == list(KEYS.values())
+    scripted.declare(*rules)
+    states = re.findall(r"prebuilt: \S+ is (\w+)", scripted.scons("prebuilt-verify", status=2))
+    assert len(states) == len(KEYS) and set(states) == {"fresh", "untidy", "unqualified"}  # none needs a compile
+
+
+def test_every_keyword_has_its_construction_variable(tree):
+    keywords = {*re.findall(r"[(, ]([a-z_]+)=", " ".join([*KEYS, OTHER_BUILDERS]))}
+    tree.declare("print(*(name for name in env.keys() if name.startswith('PREBUILT_')))", "Exit(0)")
+    assert {f"PREBUILT_{name.upper()}" for name in keywords} <= set(tree.scons().split())
+
+
+def test_environment_variables():
+    source = "".join(path.read_text() for path in (PROJECT / "prebuilt").rglob("*.py"))
+    assert [name for name in VARIABLES.split() if f'"PREBUILT_{name}"' not in source] == []
 
 
 @pytest.mark.parametrize("command", OPTIONS)
 def test_commands_and_their_options(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
-    assert {"help", *OPTIONS[command].split()} <= set(re.findall(r"--([a-z-]+)", capsys.readouterr().out))
+    usage = capsys.readouterr().out
+    assert {"help", *OPTIONS[command].split()} <= set(re.findall(r"--([a-z-]+)", usage))
+    assert set(CHOICES.get(command, "").split()) <= set(",".join(re.findall("{(.*?)}", usage)).split(","))
 
 
 def test_scons_options_and_aliases(scripted):
@@ -84,6 +136,17 @@ def test_scons_options_and_aliases(scripted):
     assert "pushed" in scripted.scons(*options, "prebuilt")
     assert "already recorded" in scripted.scons("--prebuilt=auto", "--prebuilt-adopt")
     assert "is fresh" in scripted.scons("--prebuilt=frozen", "prebuilt-verify")
+    assert "compiled" in scripted.scons("--prebuilt=force", "--prebuilt-on=emulator")
+
+
+def test_the_json_of_diff(scripted):
+    scripted.scons()
+    scripted.commit()
+    scripted.write("data.txt", "two")
+    scripted.scons()
+    (record,) = json.loads(scripted.prebuilt("diff", "HEAD", "--json"))["records"]
+    assert record.items() >= {"name": "warp", "check_file": "models/prebuilt_check.json", "status": "changed"}.items()
+    assert record["changes"][0].keys() >= {"part", "name", "before", "after"}
 
 
 def test_exit_statuses_and_the_json_of_verify(scripted):
@@ -125,7 +188,7 @@ def test_python_names():
     assert legacy.QCOM_FLAGS == "DEV=QCOM IMAGE=2 FLOAT16=1 NOLOCALS=1 JIT_BATCH_SIZE=0 OPENPILOT_HACKS=1"
 
 
-def test_the_files_that_an_earlier_init_wrote(vector):  # noqa: F811
+def test_the_files_that_an_earlier_init_wrote(vector):
     vector.write("site_scons/site_tools/prebuilt_models.py", (RELEASED / "tool.txt").read_bytes())
     vector.write(SCRIPT, (RELEASED / "script.txt").read_bytes())
     vector.write("SConstruct", (vector / "SConstruct").read_text().replace("prebuilt.generate", "'prebuilt_models'"))

@@ -5,9 +5,6 @@ import pickle
 import re
 import signal
 import sys
-import sysconfig
-import urllib.parse
-import venv
 from pathlib import Path
 
 import host_scripts
@@ -15,11 +12,10 @@ import models
 import numpy as np
 import pytest
 import servers
-from test_observed import lay_out, made
-from test_onnx_builds import classifier, declare
+from onnx_trees import classifier, declare
+from reading_scripts import lay_out, made
 from workspace import WARP, is_running, wait_for
 
-AWKWARD = "a 'b' \"c\" $HOME `d` é"
 HANG_ONCE = """
 import os, time
 VALUE = 1
@@ -30,27 +26,9 @@ if not os.path.exists({marker!r}):
 """
 
 
-@pytest.fixture(scope="session")
-def bare_python(tmp_path_factory):
-    """Python with numpy and a compiler, and no SCons, tinygrad, onnxruntime or plugin."""
-    venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
-    for pattern in ("numpy*", "ziglang*"):
-        for package in Path(sysconfig.get_path("platlib")).glob(pattern):
-            (next(folder.glob("lib/*/site-packages")) / package.name).symlink_to(package)
-    return folder / "bin/python"
-
-
-@pytest.fixture
-def device(tmp_path, bare_python):
-    """Its server, and the variables that send jobs to it."""
-    query = urllib.parse.urlencode({"python": bare_python, "cache": tmp_path / AWKWARD})
-    with servers.sshd(tmp_path) as (server, variables):
-        yield server, variables | {"PREBUILT_ON": f"ssh://device?{query}"}
-
-
 @pytest.fixture
 def pool(tmp_path):
-    with servers.dask(tmp_path, tmp_path / AWKWARD) as (url, workers):
+    with servers.dask(tmp_path, tmp_path / servers.AWKWARD) as (url, workers):
         yield workers, {"PREBUILT_ON": url}
 
 
@@ -75,19 +53,19 @@ def test_a_real_model_is_built_and_qualified_there_and_new_weights_send_only_the
     built.write("models/m.onnx", models.small(seed=9))
     assert re.search(r"sending (\d+) of", built.scons(**variables))[1] == "1"
     built.prebuilt("verify")
-    wait_for(lambda: not any((tmp_path / AWKWARD / "jobs").iterdir()))
+    wait_for(lambda: not any((tmp_path / servers.AWKWARD / "jobs").iterdir()))
     assert "builds on         yes: Python 3" in built.prebuilt("doctor", "--tinygrad=models", status=1, **variables)
 
 
 @pytest.mark.slow
 def test_a_laptop_gets_a_qcom_build_of_a_script_with_links_and_awkward_names(new_tree, device):
-    tree = new_tree(name=AWKWARD).scripted()
+    tree = new_tree(name=servers.AWKWARD).scripted()
     tree.write("system/camera.py", "import openpilot.system.modem\nVALUE = 7\n")
     tree.write("system/modem.py", "")
     (tree / "openpilot").mkdir()
     (tree / "openpilot/system").symlink_to("../system")
     tree.write("helper.py", "from openpilot.system.camera import VALUE\n")
-    name = AWKWARD.replace("$HOME", "x")
+    name = servers.AWKWARD.replace("$HOME", "x")
     tree.write(f"{name}.txt", "awkward")
     tree.declare(
         f"env.PrebuiltCommand({f'models/{name}.pkl'!r}, ['compile.py', {f'{name}.txt'!r}],",
@@ -118,9 +96,9 @@ def test_an_unknown_host_key_is_refused(scripted, device, tmp_path):
 @pytest.mark.slow
 def test_a_rotten_file_in_the_far_cache_is_sent_again(scripted, device, tmp_path):
     scripted.scons(**device[1])
-    next(path for path in (tmp_path / AWKWARD / "received").iterdir() if path.read_bytes() == b"one").write_bytes(
-        b"rot"
-    )
+    next(
+        path for path in (tmp_path / servers.AWKWARD / "received").iterdir() if path.read_bytes() == b"one"
+    ).write_bytes(b"rot")
     assert "sending 1 of" in scripted.scons("--prebuilt=force", **device[1])
     assert pickle.loads((scripted / "models/warp.pkl").read_bytes())["sources"] == ["one"]
 
@@ -141,7 +119,7 @@ def test_a_dropped_link_ends_the_far_job_and_loses_nothing(scripted, device, tmp
             scons.send_signal(signal.SIGINT if victim == "Ctrl-C" else signal.SIGKILL)
         output = scons.communicate(timeout=60)[0]
     assert scons.returncode and "Traceback" not in output and (victim != "sshd" or "the link failed" in output)
-    wait_for(lambda: not is_running(pid) and not any((tmp_path / AWKWARD / "jobs").iterdir()))
+    wait_for(lambda: not is_running(pid) and not any((tmp_path / servers.AWKWARD / "jobs").iterdir()))
     scripted.prebuilt("verify", status=1)
     assert scripted.state() == before
     assert scripted.compiled(**variables) == ["warp"]
@@ -185,7 +163,9 @@ def test_a_script_gets_what_it_uses_there_and_no_other_untracked_file(request, r
     tree.scons(**request.getfixturevalue(route)[1])
     there = tree.state()
     assert made(tree).endswith("'untracked.py', 0, 0)")
-    assert not any(path.read_bytes()[4:] == b"'secret.txt'" for path in (tmp_path / AWKWARD / "received").iterdir())
+    assert not any(
+        path.read_bytes()[4:] == b"'secret.txt'" for path in (tmp_path / servers.AWKWARD / "received").iterdir()
+    )
     tree.scons("--prebuilt=force")
     assert tree.state() == there
 

@@ -6,7 +6,7 @@ import re
 
 import models
 import pytest
-from test_verdicts import AS_A_DEVICE
+from workspace import AS_A_DEVICE
 
 from prebuilt.storage import files, gitignore
 

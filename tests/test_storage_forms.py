@@ -3,10 +3,10 @@
 import io
 import pickle
 import signal
-import struct
 
 import models
 import pytest
+from models import OUT_OF_BAND
 from workspace import WARP, pointer, wait_for
 
 from prebuilt.storage import files, pickles
@@ -55,15 +55,6 @@ def test_a_chunked_onnx_counts_by_its_joined_bytes(built):
     built.write("models/m.onnx", models.small(seed=3))
     files.split(built / "models/m.onnx", 2000)
     assert built.compiled() == ["m"]
-
-
-def out_of_band(value):
-    buffers = []
-    opcodes = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return b"".join(struct.pack("<q", len(part)) + part for part in [opcodes, *(bytes(b.raw()) for b in buffers)])
-
-
-OUT_OF_BAND = out_of_band({"device": "QCOM", "weights": [pickle.PickleBuffer(bytearray(b"x" * n)) for n in (9, 0, 40)]})
 
 
 def test_an_out_of_band_pickle_is_read_and_every_truncation_refused():

@@ -5,7 +5,7 @@ import pickle
 
 import models
 import pytest
-from test_loading import spy
+from daemons import spy
 
 from prebuilt.records import flags
 from prebuilt.storage import pickles

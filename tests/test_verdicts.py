@@ -5,11 +5,9 @@ import pickle
 import shutil
 
 import pytest
-from workspace import QCOM_FLAGS, WARP, pointer
+from workspace import AS_A_DEVICE, QCOM_FLAGS, WARP, pointer
 
 from prebuilt import machine
-
-AS_A_DEVICE = "from prebuilt import machine\nmachine.DEVICE_MARKER = 'SConstruct'\n"
 
 
 @pytest.fixture

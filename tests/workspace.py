@@ -196,3 +196,11 @@ class Workspace:
 
     def listing(self, folder="models"):
         return sorted(os.listdir(self / folder))
+
+
+SABOTEUR = Path(__file__).with_name("saboteur.py")
+SABOTAGE = f"import runpy\nrunpy.run_path({str(SABOTEUR)!r})"
+
+FORMATS = Path(__file__).with_name("formats")
+
+AS_A_DEVICE = "from prebuilt import machine\nmachine.DEVICE_MARKER = 'SConstruct'\n"

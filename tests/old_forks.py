@@ -1,0 +1,24 @@
+"""The layout and the records of a fork that has its own prebuilt_models.py."""
+
+import hashlib
+
+MODELS = "selfdrive/modeld/models"
+SCRIPT = "selfdrive/modeld/prebuilt_models.py"
+NAME = "dmonitoring_model"
+VECTOR = "f83844e1f0f083a7983c68e5d6b04381e9818bafe8330bc1f8a6588a5c02b267"
+
+
+def old_signature(tree, flags):
+    """The old rule, written out independently."""
+    paths = (path.relative_to(tree.root) for path in (tree / "tinygrad_repo").rglob("*") if path.is_file())
+    kept = sorted(path for path in paths if not any(p.startswith(".") or p == "__pycache__" for p in path.parts))
+    digest = hashlib.sha256(b"".join(str(path).encode() + (tree / path).read_bytes() for path in kept)).hexdigest()
+    rest = (tree / "selfdrive/modeld/get_model_metadata.py").read_bytes() + (
+        tree / MODELS / f"{NAME}.onnx"
+    ).read_bytes()
+    return hashlib.sha256((flags + digest).encode() + rest).hexdigest()
+
+
+def write_old_record(tree, signature):
+    outputs = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in (tree / MODELS).glob("*.pkl")}
+    tree.write_checks({NAME: {"outputs": outputs, "signature": signature}}, MODELS)
