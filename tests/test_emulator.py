@@ -5,6 +5,7 @@ import json
 import os
 import struct
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -239,3 +240,23 @@ def test_each_kernel_computes_what_its_twin_does(tree, monkeypatch, families, ke
     report = json.loads((tree / "report.json").read_text())
     assert report["differences"] == [] and report["kernels"] >= kernels
     assert set(instructions.split()) <= set(report["instructions"])
+
+
+def test_shares_run_at_the_same_time():
+    meeting, met = threading.Barrier(3, timeout=60), []
+    cores.run([lambda: met.append(meeting.wait())] * 3)
+    assert sorted(met) == [0, 1, 2]
+
+
+def test_each_share_runs_once_though_a_thread_fails_to_start(monkeypatch):
+    pool, offered, ran = cores._pool(0), [], []
+
+    def queue_and_fail(share):
+        offered.append(share)
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(pool, "submit", queue_and_fail)
+    monkeypatch.setattr(cores, "_pool", lambda _: pool)
+    cores.run([lambda number=number: ran.append(number) for number in range(3)])
+    offered[0]()  # an earlier thread comes to it
+    assert ran == [0, 1, 2]

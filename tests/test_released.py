@@ -1,5 +1,6 @@
 """What has been released keeps working. Add to these lists; never take from them."""
 
+import hashlib
 import inspect
 import json
 import re
@@ -101,8 +102,9 @@ CHOICES = {
 
 
 def test_keywords_and_keys(scripted):
-    for name in ("m.onnx", "a.npz", "b.npz", "groups.json", "SUMS", "c/w.pkl"):
+    for name in ("m.onnx", "a.npz", "b.npz", "groups.json", "c/w.pkl"):
         scripted.write(name, name)
+    scripted.write("SUMS", f"{hashlib.sha256(b'm.onnx').hexdigest()}  m.onnx")
     rules = f"built = [{', '.join(f'env.{call}' for call in KEYS)}]", OTHER_BUILDERS
     scripted.declare(*rules, RECORD_ALL)
     assert scripted.scons(**releases.variables(scripted, "14a34dc")).split() == list(KEYS.values())

@@ -47,7 +47,6 @@ class Environment:
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
-            "OPENBLAS_THREAD_TIMEOUT": "4",  # the least: numpy's idle threads would spin on cores that a compile needs
         }
         self.facts = Built(python=platform.python_version(), numpy=toolchain.version_of("numpy") or "")
         self.settings = startup.Settings(self.cache, package, self.stand_in)

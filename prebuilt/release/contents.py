@@ -94,7 +94,7 @@ def _file_fault(folder: Path, name: str, digest: str, known: digests.Digests) ->
         return f"{name} is missing, though {SUMS} lists it"
     if path.resolve() != path:
         return f"{name} is redirected by a link"
-    actual = known.keep([str(path)])
+    actual = known.of_parts([str(path)])
     return "" if actual == (digest, False) else f"{name} is not the file that {SUMS} lists"
 
 

@@ -80,7 +80,6 @@ class Digests:
         self.known: dict[str, tuple[bytes, object]] = marshal.loads(saved) if saved else {}
         self.changed = False
         self.external_data: dict[tuple[str, str], list[str]] = {}  # by a model's path and digest, for this run only
-        self._prefetched: dict[tuple[str, ...], tuple[str, bool]] = {}
 
     def remember(self, kind: str, paths: list[str], compute: Callable[[list[str]], T]) -> T:
         """`compute(paths)`, unless it is known and none of the files has changed. It returns plain data."""
@@ -97,24 +96,7 @@ class Digests:
         return value
 
     def of_parts(self, paths: list[str]) -> Content:
-        return Content(*self._prefetched.pop(tuple(paths), None) or self.remember("content", paths, _content))
-
-    def keep(self, paths: list[str]) -> Content:
-        """Like `of_parts`, and the next call of that gets the same answer without reading again."""
-        self._prefetched[tuple(paths)] = content = self.remember("content", paths, _content)
-        return Content(*content)
-
-    def knows(self, paths: list[str]) -> bool:
-        entry = self.known.get(f"content {paths[0]}")
-        return entry is not None and entry[0] == _fingerprint(list(map(stamp, paths)))
-
-    def prefetch(self, queue: list[list[str]]) -> None:
-        """Hash on every core, for `of_parts` to hand out once. hashlib lets other threads run."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            for paths in queue:
-                pool.submit(self.keep, paths)  # an error is dropped: `of_parts` will raise it again
+        return Content(*self.remember("content", paths, _content))
 
     def of_input(self, path: str) -> Content:
         """Line ends in Python source do not count: Python ignores them too."""

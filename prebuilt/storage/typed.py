@@ -4,7 +4,6 @@ A NamedTuple is an object. A field with a default may be absent, and is left out
 named `others` keeps the keys that no other field takes, so that they survive a rewrite.
 """
 
-import contextlib
 import enum
 import functools
 import os
@@ -99,8 +98,6 @@ def _parser(kind: Any) -> _Parser:
     origin, arguments = get_origin(kind), get_args(kind)
     if kind in _LEAVES:
         return _LEAVES[kind]
-    if kind == dict[str, Digest]:
-        return _listing
     if origin is Annotated:
         return arguments[1]  # type: ignore[no-any-return]
     if origin is Required:
@@ -154,17 +151,6 @@ def _table(key: _Parser, item: _Parser, value: object) -> object:
             fault.path = f"[{name!r:.70}]{fault.path}"
             raise
     return parsed
-
-
-def _listing(value: object) -> object:
-    """tinygrad's has hundreds of files, and every idle scons reads it. So it is first tried as a whole."""
-    listing = _object(value)
-    with contextlib.suppress(TypeError, ValueError):
-        joined = "".join(listing.values())
-        is_lower_hex = bytes.fromhex(joined).hex() == joined
-        if is_lower_hex and set(map(len, listing.values())) == {64} and _is_path_text("".join(listing)):
-            return dict(listing)
-    return _table(_LEAVES[str], _digest, listing)
 
 
 def _fields(kind: Any, value: object, required: frozenset[str], keep_unknown: bool) -> Json:

@@ -17,7 +17,6 @@ import SCons.Script
 from SCons.Action import Action
 from SCons.Errors import BuildError
 
-from prebuilt import leaving
 from prebuilt.children.console import Console
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.records.record import Record
@@ -77,7 +76,6 @@ class Run:
         self.changes = 0  # rules compare this, since holding on to a snapshot would keep its check files in memory
         self.console = _SConsConsole()
         _allow_read_only(self.root)
-        atexit.register(leaving.skip_last_collection)
         atexit.register(self.digests.save)
         env.Alias(ALL)
         env.AlwaysBuild(env.Alias(VERIFY, [], Action(self._verify, None)))

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError, UsageError, explain
 from prebuilt.protocol import STAGE_PREFIX
-from prebuilt.records import check_file, recipe
-from prebuilt.records.recipe import Role
+from prebuilt.records import check_file
 from prebuilt.records.record import AnyRecord, Record
 from prebuilt.scan.declaration import Declaration
 from prebuilt.scan.snapshot import Snapshot
@@ -16,8 +15,6 @@ from prebuilt.storage import files, links
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment, assess_together
 from prebuilt.verify.declarations import from_record
-
-_WORTH_A_THREAD = 4 << 20
 
 
 class Tree(NamedTuple):
@@ -57,7 +54,6 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
 
     labels = Counter(each.label for each, _ in declared)
     declared = [(each._replace(has_namesake=labels[each.label] > 1), record) for each, record in declared]
-    _hash_large_files(declared, digests)
     return Tree(assess_together(declared, snapshot), unreadable)
 
 
@@ -98,21 +94,3 @@ def _check_files(path: str, settle: bool, unreadable: list[str]) -> Iterator[str
             names = os.listdir(folder)
         if check_file.NAME in names:
             yield os.path.normpath(os.path.join(folder, check_file.NAME))
-
-
-def _hash_large_files(declared: list[tuple[Declaration, AnyRecord]], digests: Digests) -> None:
-    """On every core, largest first. The assessments then find the digests known."""
-    pending = []
-    for declaration, record in declared:
-        paths = [os.path.join(declaration.folder, name) for name in record.outputs]
-        if isinstance(record, Record):
-            paths += map(declaration.path, recipe.inputs(record.recipe, Role.ONNX, Role.EXTERNAL))
-        for path in paths:
-            try:
-                parts = files.parts(path)
-                if (size := sum(map(os.path.getsize, parts))) > _WORTH_A_THREAD and not digests.knows(parts):
-                    pending.append((size, parts))
-            except (PrebuiltError, OSError):
-                continue  # the assessment will say
-    if len(pending) > 1:
-        digests.prefetch([parts for _, parts in sorted(pending, reverse=True)])

@@ -10,7 +10,6 @@ import traceback
 import typing
 from pathlib import Path
 
-from prebuilt import leaving
 from prebuilt.errors import PrebuiltError
 from prebuilt.storage import typed
 from prebuilt.tasks import Nothing, Reply
@@ -21,7 +20,6 @@ def main(task: str, request_path: str, reply_path: str) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a check's sums are small, and a compile needs the cores
     gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
     Path(reply_path).write_text(json.dumps(typed.to_json(_reply(task, Path(request_path)))))
-    atexit.unregister(leaving.skip_last_collection)  # none follows
     atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped
     sys.stdout.flush()
     os._exit(0)

@@ -1,6 +1,7 @@
 """The built-in compiler: ONNX in, a captured TinyJit out. Also the same model, run to check a host's compiler."""
 
 import os
+import sys
 from typing import Any
 
 from tinygrad import Device, TinyJit
@@ -14,6 +15,7 @@ from prebuilt.worker.settings import SETTINGS
 
 
 def compile_model(request: Compile) -> Compiled:
+    sys.setrecursionlimit(50_000)  # pickle recurses once per UOp in a chain, such as a large kernel
     subject = request.model
     progress.phase("reading the model")
     if request.writes_metadata:

@@ -13,7 +13,7 @@ from prebuilt.qualify.figures import Figures
 from prebuilt.records.built import Place
 from prebuilt.tasks.measuring import Measured, SliceFigures
 from prebuilt.tasks.samples import Measure, Outputs, Prepared
-from prebuilt.worker import compat, cpu_threads, loading, progress, saved_jits
+from prebuilt.worker import compat, loading, progress, saved_jits
 from prebuilt.worker.adreno import stand_in
 from prebuilt.worker.runner import Runner
 
@@ -31,10 +31,9 @@ class Clock:
     def time(self, step: Callable[[], Result]) -> Result:
         times = []
         for _ in range(self.repeats):
-            with cpu_threads.as_in_a_daemon():
-                started = time.perf_counter()
-                result = step()
-                times.append(time.perf_counter() - started)
+            started = time.perf_counter()
+            result = step()
+            times.append(time.perf_counter() - started)
         self.milliseconds.append(float(f"{min(times) * 1000:.4g}"))
         self.cores.add(_cores())
         return result

@@ -1,6 +1,5 @@
 """Makes a child import exactly the sources that were hashed, the host's own scripts included."""
 
-import atexit
 import hashlib
 import marshal
 import os
@@ -8,9 +7,8 @@ import sys
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
-from prebuilt import leaving
 from prebuilt.storage import cache
-from prebuilt.worker import buffer_numbers, compat, cpu_threads, hooks, lowering, observer, onnx_reading, shortcuts
+from prebuilt.worker import buffer_numbers, compat, hooks, lowering, observer
 from prebuilt.worker.jits import watching
 from prebuilt.worker.settings import SETTINGS
 
@@ -20,13 +18,9 @@ def install() -> None:
     observer.install()
     if not SETTINGS.tinygrad:
         return
-    atexit.register(leaving.skip_last_collection)
     compat.respell_flags(SETTINGS.tinygrad)
     hooks.pin_tinygrad(SETTINGS.tinygrad)
     buffer_numbers.install()
-    shortcuts.install()
-    cpu_threads.install()
-    onnx_reading.install()
     lowering.install()
     watching.install()
     if SETTINGS.stand_in:

@@ -51,7 +51,6 @@ def _install(helpers: ModuleType) -> None:
         return
     from prebuilt.worker.lowering import kernels, schedules
 
-    sys.setrecursionlimit(50_000)  # pickle recurses once per UOp in a chain, such as a large kernel
     maker = _maker()
     lowering = kernels.Kernels(maker)
     hooks.after_import("tinygrad.device", lowering.hook_compilers)
