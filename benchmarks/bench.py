@@ -16,7 +16,7 @@ import onnx
 import psutil
 import tinygrad
 
-from prebuilt.children import toolchain
+from prebuilt.loading import toolchain
 
 BASELINES = Path(__file__).parent / "baselines"
 PYTHON = sys.executable

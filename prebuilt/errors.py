@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+UNTOUCHED = "The committed files are untouched."
+
 
 class PrebuiltError(Exception):
     """The cause names the file and what is wrong with it. The cure is the next step."""

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from prebuilt.errors import NotOnnxError, PrebuiltError, explain
+from prebuilt.inputs import old_signature
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import flags as flag_rules
-from prebuilt.records import verdict
+from prebuilt.records import tinygrad_tree, verdict
 from prebuilt.records.check_file import CheckFile
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
-from prebuilt.scan import old_signature, tinygrad_tree
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import durable, files
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import assess_record
@@ -89,7 +89,7 @@ class Script:
 
     def _require_signable(self, model_name: str) -> None:
         """Refuse where the old signature would say OK whatever the truth."""
-        from prebuilt.scan import onnx
+        from prebuilt.inputs import onnx
 
         tinygrad_tree.find_package(self._path("TINYGRAD_DIR"))
         if Digests().of_input(self._onnx(model_name)).is_pointer:

@@ -13,8 +13,8 @@ from tinygrad.dtype import AddrSpace
 from tinygrad.runtime.ops_qcom import QCOMProgram
 from tinygrad.uop.ops import KernelInfo, UOp
 
-from prebuilt.worker.adreno import stand_in
-from prebuilt.worker.adreno.emulator import listing
+from prebuilt.workstation.adreno import stand_in
+from prebuilt.workstation.adreno.emulator import listing
 
 random = np.random.default_rng(0)
 report = {"kernels": 0, "differences": [], "instructions": []}

@@ -18,8 +18,8 @@ from tinygrad.engine import realize
 from tinygrad.renderer.nir import IR3Renderer
 from tinygrad.runtime.autogen import mesa
 
-from prebuilt.worker.adreno import opencl
-from prebuilt.worker.adreno.opencl import Passed
+from prebuilt.workstation.adreno import opencl
+from prebuilt.workstation.adreno.opencl import Passed
 
 GROUP, GROUP_ID, SPARE, UNUSED = (3, 2, 1), 0xCF, 160, 0xFC
 ISAM, BIT_REVERSE = 0b101 << 7, 0x4670_0000_0000_0000

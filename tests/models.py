@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from prebuilt.children import toolchain
+from prebuilt.loading import toolchain
 
 SLICES = {"probability": slice(0, 1), "features": slice(1, None)}
 

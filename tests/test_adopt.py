@@ -119,7 +119,7 @@ def test_a_model_made_from_other_weights_is_refused(by_hand):
 def test_a_model_that_cannot_run_here_is_adopted_and_the_record_says_so(crossed):
     (crossed / "models/prebuilt_check.json").unlink()
     crossed.declare(
-        "from prebuilt.children import toolchain; toolchain.find_clang = lambda *_: None",
+        "from prebuilt.loading import toolchain; toolchain.find_clang = lambda *_: None",
         "env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')",
     )
     crossed.scons("--prebuilt-adopt")

@@ -9,13 +9,14 @@ import models
 import numpy as np
 import pytest
 
-from prebuilt.children.console import Console
-from prebuilt.children.job import Host, Job
+from prebuilt.console import Console
 from prebuilt.errors import PrebuiltError
-from prebuilt.kinds import model_steps
-from prebuilt.records import check_file, stage
-from prebuilt.scan import declaration, tinygrad_tree
-from prebuilt.worker.adreno import work_groups
+from prebuilt.inputs import declaration
+from prebuilt.install import stage
+from prebuilt.jobs import model_steps
+from prebuilt.jobs.job import Invocation, Job
+from prebuilt.records import check_file, tinygrad_tree
+from prebuilt.worker import work_groups
 
 PICKLE = "models/m_tinygrad.pkl"
 END = struct.pack("<Q", 3 << 56)
@@ -62,7 +63,7 @@ def replay(crossed, monkeypatch):
         folder, console = str(crossed / "models"), Console(quiet=True)
         record = check_file.in_folder(folder).get("m")
         with stage.held(folder, "m", console.pause) as staged:
-            job = Job(declaration.as_recorded(folder, record), record.recipe, package, staged, console, Host())
+            job = Job(declaration.as_recorded(folder, record), record.recipe, package, staged, console, Invocation())
             model_steps.check_existing(job, crossed.write("tampered.pkl", data), crossed / "models/m_metadata.pkl")
 
     return run

@@ -6,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from prebuilt.children.console import Console
+from prebuilt.build.store import Miss
+from prebuilt.console import Console
 from prebuilt.errors import PrebuiltError
-from prebuilt.stores import shared
-from prebuilt.stores.entries import Miss
+from prebuilt.workstation.remote import stores
 
 NOT_ALLOWED = "User: arn:aws:iam::1:user/ci is not authorized to perform: s3:%s on resource: models"
 
@@ -75,7 +75,7 @@ def bucket(monkeypatch):
 
 
 def opened(bucket, way):
-    return shared.open_store(bucket.urls[way], Console(quiet=True))
+    return stores.open_store(bucket.urls[way], Console(quiet=True))
 
 
 def test_a_bucket_that_may_not_be_listed_still_takes_pushes_and_serves_them(scripted, bucket):
@@ -91,7 +91,7 @@ def test_a_withheld_miss_is_a_miss_and_doctor_says_what_that_hides(bucket, tmp_p
     bucket.refusal = "AccessDenied", message
     store = opened(bucket, way)
     assert not store.get("a", tmp_path / "a") and not store.get("b", tmp_path / "b")
-    assert "allow s3:ListBucket" in shared.check(bucket.urls[way])
+    assert "allow s3:ListBucket" in stores.check(bucket.urls[way])
 
 
 @pytest.mark.parametrize("way", ["s3", "http"])
@@ -107,7 +107,7 @@ def test_a_withheld_miss_is_a_miss_and_doctor_says_what_that_hides(bucket, tmp_p
 def test_bad_credentials_are_named(bucket, way, refusal, expected):
     bucket.refusal = refusal
     with pytest.raises(PrebuiltError, match=f"HTTP status {expected}$"):
-        shared.check(bucket.urls[way])
+        stores.check(bucket.urls[way])
 
 
 def test_a_bare_403_is_a_miss_only_where_no_credentials_were_sent(bucket, tmp_path):

@@ -11,10 +11,10 @@ import pytest
 from workspace import FORMATS, WARP, wait_for
 
 import prebuilt
-from prebuilt.children.console import Console
+from prebuilt.console import Console
 from prebuilt.errors import PrebuiltError
 from prebuilt.storage import documents
-from prebuilt.stores import shared
+from prebuilt.workstation.remote import stores
 
 SLOW = """
 import os, time
@@ -152,7 +152,7 @@ def test_after_a_killed_in_place_build_load_finds_the_old_pickle_and_verify_says
 
 def test_an_object_that_nobody_could_fetch_is_not_pushed(tmp_path):
     with open(tmp_path / "huge", "wb") as file:
-        file.truncate(shared.MAX_BYTES + 1)
-    with pytest.raises(shared.Miss, match="over the limit of 8 GiB"):
-        shared.open_store(str(tmp_path), Console(quiet=True)).put("blobs/huge", tmp_path / "huge")
+        file.truncate(stores.MAX_BYTES + 1)
+    with pytest.raises(stores.Miss, match="over the limit of 8 GiB"):
+        stores.open_store(str(tmp_path), Console(quiet=True)).put("blobs/huge", tmp_path / "huge")
     assert not (tmp_path / "blobs").exists()

@@ -8,8 +8,8 @@ import weakref
 import pytest
 from tinygrad import dtypes
 
+from prebuilt.loading.unpickling import Loader
 from prebuilt.storage import pickles
-from prebuilt.worker.unpickling import Loader
 
 SAVE = """
 import io, pickle, sys

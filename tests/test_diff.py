@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 from workspace import WARP, pointer
 
 from prebuilt.cli.main import main
-from prebuilt.qualify import receipts
+from prebuilt.receipts import receipts
+from prebuilt.receipts.agreement import SliceFigures
 from prebuilt.records import check_file, record
 from prebuilt.records.built import Built, Precision, RanOn
 from prebuilt.storage import digests, files
-from prebuilt.tasks.measuring import SliceFigures
 
 NO_FACTS = Built()
 
@@ -38,7 +38,7 @@ def write_build(tree, data=b"pickle", name="m", built=NO_FACTS, pilot=None, **re
         error, milliseconds = ([value / 2, value, value] for value in pilot)
         slices = {"plan": SliceFigures(error, [1.0] * 3, [1.0] * 3, [1.0] * 3)}
         facts = (receipts.Samples("0" * 64, 3, False), {}, Precision.FLOAT16, {}, RanOn.TARGET, slices)
-        run = receipts.Run(RanOn.TARGET, milliseconds, error)
+        run = receipts.PilotRun(RanOn.TARGET, milliseconds, error)
         receipt = receipts.Receipt(1, record.ReceiptKind.PILOT, 1, made.key, outputs, *facts, run)
         tree.write(f"models/{name}_pilot.json", receipts.render(receipt))
         made = receipts.pinned(made, receipt)

@@ -123,7 +123,7 @@ def test_commands_that_need_a_service_at_least_parse(monkeypatch):
     lines = [line for text in PAGES.values() for _, body in blocks(text) for line in body.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("prebuilt ")]
     for name in main.COMMANDS:
-        monkeypatch.setattr(f"prebuilt.cli.{name}.run", lambda arguments: 0)
+        monkeypatch.setattr(f"{main.module_of(name)}.run", lambda arguments: 0)
     assert len(commands) > 20 and not any(map(main.main, commands))
 
 

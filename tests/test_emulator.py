@@ -12,14 +12,15 @@ import numpy as np
 import pytest
 from workspace import TINYGRAD
 
-from prebuilt.children import toolchain
-from prebuilt.children.standalone import child_for
 from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.standalone import child_for
+from prebuilt.loading import toolchain
 from prebuilt.records import flags
-from prebuilt.worker import cores, native
-from prebuilt.worker.adreno.emulator import listing, machine, translate
-from prebuilt.worker.adreno.launch import Image, Launch
-from prebuilt.worker.adreno.memory import Memory
+from prebuilt.worker import cores
+from prebuilt.workstation.adreno import native
+from prebuilt.workstation.adreno.emulator import listing, machine, translate
+from prebuilt.workstation.adreno.launch import Image, Launch
+from prebuilt.workstation.adreno.memory import Memory
 
 pytest.importorskip("tinymesa", reason="needs the qcom extra, which has no wheel for this platform")
 
@@ -216,7 +217,7 @@ def test_c_is_compiled_to_mean_the_same_on_any_host(clang, monkeypatch, tmp_path
     monkeypatch.setenv("CC", str(arm_like))
     values = (ctypes.c_float * 3)(1 + 2**-12, -1, 200)
     source = "void f(float *v) { v[0] = v[0] * v[0] + v[1]; v[2] = (char)(int)v[2]; }"
-    native.Function(native.compile_c(source))(values)
+    native.NativeFunction(native.compile_c(source))(values)
     assert (values[0], values[2]) == (2**-11, -56)
 
 

@@ -11,7 +11,8 @@ import pytest
 from workspace import SABOTAGE, SABOTEUR, WARP
 
 from prebuilt.cli.main import main
-from prebuilt.records import record, stage
+from prebuilt.install import stage
+from prebuilt.records import record
 from prebuilt.records.built import Built
 from prebuilt.storage import digests, files
 

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from workspace import FORMATS
 
-from prebuilt.qualify import evidence
-from prebuilt.qualify.samples import SampleSet
+from prebuilt.inputs.declaration import as_recorded
+from prebuilt.receipts import evidence
 from prebuilt.records import check_file
-from prebuilt.scan.declaration import as_recorded
+from prebuilt.samples.samples import SampleSet
 from prebuilt.storage import checksums
 from prebuilt.storage.digests import Digests
 

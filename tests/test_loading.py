@@ -6,7 +6,7 @@ import models
 import pytest
 from daemons import SPY, spy
 
-from prebuilt.verify.load_check import child_to_load
+from prebuilt.jobs.load_check import child_to_load
 
 # Each pickle adds its offset. They differ in nothing else, so tinygrad numbers their buffers alike.
 COMPILE = """

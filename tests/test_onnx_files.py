@@ -11,11 +11,13 @@ from onnx import TensorProto, helper, numpy_helper
 from tinygrad import Context
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.qualify import agreement, loose
-from prebuilt.qualify.figures import Figures
+from prebuilt.inputs import onnx, protobuf
+from prebuilt.onnx import onnx_storage
+from prebuilt.receipts import agreement
 from prebuilt.records.built import Precision
-from prebuilt.scan import onnx, onnx_storage, protobuf
-from prebuilt.worker import metadata, onnx_checks, reference
+from prebuilt.worker.check import loose, onnx_checks, reference
+from prebuilt.worker.check.figures import Figures
+from prebuilt.worker.compile import metadata
 
 
 @pytest.fixture(autouse=True)
@@ -74,12 +76,13 @@ def stored_forms(folder):
     return forms
 
 
+# bfloat16 is widened in Python, since clang 14 lacks that type.
 _READ = """
 import json, sys
-from prebuilt.worker import onnx_checks
+from prebuilt.worker.check import onnx_checks
 onnx_checks.check_file(sys.argv[1])
 runner = onnx_checks.frontend().OnnxRunner(sys.argv[1])
-values = lambda t: (t.float() if "bf16" in t.dtype.name else t).numpy().ravel().tolist() if t.numel() else []
+values = lambda t: (t.to("PYTHON").float() if "bf16" in t.dtype.name else t).numpy().ravel().tolist() if t.numel() else []
 print(json.dumps({name: [t.shape, values(t)] for name, t in runner.graph_values.items() if name}))
 print(json.dumps([node.opts for node in runner.graph_nodes]))
 """

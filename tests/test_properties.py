@@ -23,11 +23,11 @@ from workspace import FORMATS
 from prebuilt import machine
 from prebuilt.cli.main import main
 from prebuilt.errors import PrebuiltError
-from prebuilt.qualify import evidence
-from prebuilt.qualify.samples import SampleSet
+from prebuilt.inputs import onnx
+from prebuilt.receipts import evidence
 from prebuilt.records import flags, recipe
 from prebuilt.release import archive
-from prebuilt.scan import onnx
+from prebuilt.samples.samples import SampleSet
 from prebuilt.storage import checksums, documents, files, pickles, typed
 
 fuzz = settings(

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from prebuilt.qualify import agreement, pilot, receipts, report
-from prebuilt.qualify.figures import Figures
+from prebuilt.qualify import report
+from prebuilt.receipts import agreement, pilot, receipts
 from prebuilt.records.built import RanOn
 from prebuilt.records.record import ReceiptKind
 from prebuilt.storage.digests import sha256
 from prebuilt.storage.documents import canonical
+from prebuilt.worker.check.figures import Figures
 
 AGREEMENT = "env.PrebuiltModel('models/m.onnx', qualify='agreement'%s)"
 RECEIPT = "models/m_agreement.json"
@@ -190,7 +191,7 @@ def pilot_receipt(count=60, slowdown=1.0, noise=0.02, error=1e-5, synthetic=Fals
     random = np.random.default_rng(1)
     rows = random.normal(size=(count, 4))
     runs = {
-        side: receipts.Run(RanOn.TARGET, list(time * random.lognormal(0, noise, count)), [worst] * count)
+        side: receipts.PilotRun(RanOn.TARGET, list(time * random.lognormal(0, noise, count)), [worst] * count)
         for side, time, worst in (("candidate", 14 * slowdown, error), ("baseline", 14, 1e-5))
     }
     slices = figures_of(zip(rows, rows, strict=True), {name: slice(0, 1)})

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import test_containers
 
-from prebuilt.children.replaying import holds_jit
+from prebuilt.jobs.replaying import holds_jit
+from prebuilt.jobs.tasks.measuring import Input
 from prebuilt.records import check_file
-from prebuilt.tasks.measuring import Input
-from prebuilt.worker.jits import values
+from prebuilt.worker.check import values
 
 COMMAND = "env.PrebuiltCommand('models/step.pkl', ['make.py', %r], %r)"
 PLACE = "step.pkl[(1928, 1208)][0]"

@@ -9,7 +9,7 @@ import servers
 from workspace import WARP
 
 from prebuilt.storage.urls import redacted
-from prebuilt.stores.shared import Http
+from prebuilt.workstation.remote.stores import Http
 
 
 @pytest.fixture(params=["folder", "http", "s3"])

@@ -3,25 +3,27 @@
 import os
 
 from prebuilt import kinds, machine
-from prebuilt.build import obstacles, pinning, stood_in
-from prebuilt.children.child import ChildFailed
-from prebuilt.children.console import Console, Interrupted
-from prebuilt.children.job import Host, Job
+from prebuilt.build import pinning, stood_in
+from prebuilt.console import Console, Interrupted
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import onnx
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.install import stage
+from prebuilt.jobs import load_check
+from prebuilt.jobs.child import ChildFailed
+from prebuilt.jobs.job import Invocation, Job
+from prebuilt.jobs.tasks import adreno
 from prebuilt.kinds import Pinned
 from prebuilt.kinds.model import ModelSpec
-from prebuilt.records import check_file, flags, recipe, stage, verdict
+from prebuilt.records import check_file, flags, recipe, verdict
 from prebuilt.records import record as records
 from prebuilt.records.built import Adopted, Built
 from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.record import LegacyRecord, Record
-from prebuilt.scan import onnx
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import files, pickles
 from prebuilt.storage.digests import Digests
-from prebuilt.tasks import adreno
-from prebuilt.verify import load_check
+from prebuilt.verify import obstacles
 from prebuilt.verify.assess import Assessment, assess, assess_record
 from prebuilt.verify.declarations import signature
 
@@ -39,7 +41,7 @@ def adopt(declaration: Declaration, known: Digests, console: Console) -> None:
                     raise PrebuiltError(f"it is {found.verdict.summary()}")
                 found = assess(without_source(declaration, declaration.outputs), Snapshot(known))
             record = _record_as_it_is(found, known)
-            job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Host())
+            job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Invocation())
             record = record._replace(observed=pinning.pin_dependencies(job, known))
             if isinstance(spec := kinds.spec_of(record.recipe), ModelSpec) and not record.built.not_run:
                 record = record._replace(built=_run_against_onnx(job, spec, found, record.built))
@@ -137,7 +139,7 @@ def _for_its_device(declaration: Declaration, record: Record) -> Declaration:
 
 def _run_against_onnx(job: Job, spec: ModelSpec, found: Assessment, built: Built) -> Built:
     """The replay check, as a build gets it. Where this machine cannot run the pickle, the result says why."""
-    from prebuilt.kinds import model_steps
+    from prebuilt.jobs import model_steps
 
     environment = job.environment
     if environment.stand_in and not environment.clang:

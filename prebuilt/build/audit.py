@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from prebuilt.children import observing
-from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
-from prebuilt.records import events, flags, recipe
-from prebuilt.records.events import Kind
+from prebuilt.install import events
+from prebuilt.install.events import Kind
+from prebuilt.jobs import observing
+from prebuilt.jobs.job import Job
+from prebuilt.records import flags, recipe, tinygrad_tree
 from prebuilt.records.recipe import Role
-from prebuilt.scan import tinygrad_tree
 
 _BINDINGS = "tinygrad/runtime/autogen/"  # large, and full of names that are no flags
 _QUOTED = rb"""["']%s["']"""

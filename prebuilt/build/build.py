@@ -9,28 +9,28 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prebuilt import machine
-from prebuilt.build import candidates, installing, obstacles, pinning, provenance, qualifying
+from prebuilt.build import candidates, installing, pinning, provenance
 from prebuilt.build.executor import Executor
-from prebuilt.build.obstacles import UNTOUCHED
+from prebuilt.build.store import GivenUp, Miss, Store, local_store
 from prebuilt.build.watch import Watch
-from prebuilt.children.console import Console
-from prebuilt.children.job import Host, Job
-from prebuilt.errors import PrebuiltError, explain
+from prebuilt.console import Console
+from prebuilt.errors import UNTOUCHED, PrebuiltError, explain
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.observed import as_ignored
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.install import stage
+from prebuilt.install.stage import Stage
+from prebuilt.jobs.job import Invocation, Job
 from prebuilt.kinds import Spec
-from prebuilt.qualify import agreement, evidence, receipts
+from prebuilt.qualify import qualifying
+from prebuilt.receipts import agreement, evidence, receipts
 from prebuilt.records import record as records
-from prebuilt.records import stage
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, ReceiptKind, Record
-from prebuilt.records.stage import Stage
 from prebuilt.records.verdict import State
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.observed import as_ignored
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import cache, digests
 from prebuilt.storage.digests import Digests
-from prebuilt.stores import entries
-from prebuilt.stores.entries import Miss, Store
+from prebuilt.verify import obstacles
 from prebuilt.verify.assess import Assessment, assess
 from prebuilt.verify.declarations import signature
 
@@ -45,11 +45,11 @@ class Options(NamedTuple):
     executor: Executor
     mode: Mode = Mode.AUTO
     replace: bool = False
-    strict: bool = False  # a laptop's excuses are failures
-    host: Host = Host()
+    strict: bool = False  # fail, instead of warning, when the GPU is missing or the pickle is for another device
+    invocation: Invocation = Invocation()
     shared: Store | None = None
     push: bool = False
-    has_twin: bool = False  # whether another rule of this run has the same recipe
+    shares_key: bool = False  # whether another rule of this run has the same recipe
     when: Callable[[], object] | None = None  # whether the hardware is ready
     runs_here: bool = True  # False for a build that PrebuiltSelect passed over
 
@@ -131,8 +131,7 @@ class Build:
         if not may_replace and (advice := obstacles.other_device(found)):
             raise _Excused(advice)
         if judged.ok and not self.forced:
-            absent = f", without {', '.join(judged.unchecked)}" if judged.unchecked else ""
-            self.console.say("; ".join([f"{self.name} is {judged.state}{absent}: reused", *judged.notes]))
+            self.console.say(found.reuse_line())
             return True
         if self.options.mode is Mode.FROZEN:
             raise self._cannot(found, "--prebuilt=frozen changes nothing; run scons without it, and commit")
@@ -180,14 +179,14 @@ class Build:
         return _Origin.COMPILED, compiled
 
     def _fetch(self, found: Assessment, staged: Stage) -> Record | None:
-        fits = candidates.Chooser(found, self.options.has_twin, self.known).fits
-        for store in filter(None, (entries.local(), self.options.shared)):
+        fits = candidates.Chooser(found, self.options.shares_key, self.known).fits
+        for store in filter(None, (local_store(), self.options.shared)):
             try:
                 if record := store.fetch(self.declaration.name, found.facts.recipe, fits, staged.out, staged.path):
                     self.console.say(f"{self._why(found)}\n{self.name} is in {store.name}")
                     return record._replace(signature=None, layout=self.declaration.layout())
             except Miss as miss:
-                if not isinstance(miss, entries.GivenUp):
+                if not isinstance(miss, GivenUp):
                     self.console.warn(f"{self.name}: not taken from {store.name}: {miss}")
                 for partial in staged.out.iterdir():
                     partial.unlink()
@@ -219,14 +218,14 @@ class Build:
         if not asked or ReceiptKind.AGREEMENT not in faults:
             return record
         with self._job(found, record.recipe if isinstance(record, Record) else found.facts.recipe, staged) as job:
-            trial = qualifying.trial_of(job, record, staged.out, asked, self.options.executor)
+            trial = qualifying.trial_of(job, record, staged.out, asked, self.options.executor.measure)
             receipt, _ = trial.agreement()
             agreement.require(receipt.comparison)
             return trial.stage(receipt, staged.out)
 
     @contextlib.contextmanager
     def _job(self, found: Assessment, made_from: Recipe, staged: Stage) -> Iterator[Job]:
-        job = Job(self.declaration, made_from, found.package, staged, self.console, self.options.host)
+        job = Job(self.declaration, made_from, found.package, staged, self.console, self.options.invocation)
         if gpu := self.options.executor.absent_gpu(job):
             raise _Excused(self._why(found), obstacles.no_gpu(gpu, is_recorded=bool(found.record)))
         if self._not_ready:
@@ -245,7 +244,7 @@ class Build:
         if record.observed and record.observed.unpinned:
             return  # so that deleting the outputs, after a change to such a file, does compile again
         with contextlib.suppress(OSError, Miss):  # a full cache must not cost the build
-            entries.local().push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
+            local_store().push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
 
     def _push(self, store: Store, is_new: bool) -> None:
         """Also what was fresh already, if the store has no whole copy. Never what was only adopted."""
@@ -255,7 +254,7 @@ class Build:
             if found.verdict.state is not State.FRESH or not isinstance(record, Record) or record.built.adopted:
                 return
             with contextlib.suppress(Miss):
-                fits = candidates.Chooser(found, self.options.has_twin, self.known).fits
+                fits = candidates.Chooser(found, self.options.shares_key, self.known).fits
                 if not is_new and store.fetch(record.name, record.recipe, fits, staged.out, staged.path):
                     return
             installing.require_staged(self.declaration, installing.restage(found, staged), staged)

@@ -4,33 +4,35 @@ import os
 import re
 
 from prebuilt import kinds
+from prebuilt.build.store import Candidate, RuleIdentity
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.observed import look_again
 from prebuilt.kinds.command import CommandSpec
 from prebuilt.protocol import STAGE
 from prebuilt.records import observed, recipe
 from prebuilt.records.observed import Observed
 from prebuilt.records.recipe import Role
 from prebuilt.records.record import Record
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.observed import look_again
 from prebuilt.storage.digests import Digests
-from prebuilt.stores.entries import Candidate, Rule
 from prebuilt.verify.assess import Assessment
 
 
-def rule_of(declaration: Declaration) -> Rule:
-    return Rule(os.path.relpath(declaration.folder, declaration.root), declaration.name, declaration.import_path)
+def rule_of(declaration: Declaration) -> RuleIdentity:
+    return RuleIdentity(
+        os.path.relpath(declaration.folder, declaration.root), declaration.name, declaration.import_path
+    )
 
 
 class Chooser:
     """One for all the stores of a build: what any candidate observed tells against those that nobody watched."""
 
-    def __init__(self, found: Assessment, has_twin: bool, known: Digests) -> None:
+    def __init__(self, found: Assessment, shares_key: bool, known: Digests) -> None:
         self.found, self.known = found, known
         self.spec = kinds.spec_of(found.facts.recipe)
         self.runs_a_script = isinstance(self.spec, CommandSpec) or bool(recipe.inputs(found.facts.recipe, Role.SCRIPT))
         depends, record = found.declaration.depends, found.record
-        self.needs_rule = (has_twin and self.runs_a_script) or self._knows_its_folder()
+        self.needs_rule = (shares_key and self.runs_a_script) or self._knows_its_folder()
         self.needs_observations = bool(depends and not depends.is_empty) or (
             isinstance(record, Record) and _uses_more(record.observed)
         )

@@ -5,17 +5,19 @@ from typing import Protocol
 
 from prebuilt import machine
 from prebuilt.build import audit, stood_in
-from prebuilt.children import observing, rerunning
-from prebuilt.children.child import ChildFailed
-from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
-from prebuilt.kinds import Spec
+from prebuilt.jobs import command_steps, model_steps, observing, rerunning
+from prebuilt.jobs.child import ChildFailed
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks.jits import TIME, Measurement, Rerun, Time
+from prebuilt.jobs.tasks.measuring import Measured
+from prebuilt.jobs.tasks.samples import MEASURE
+from prebuilt.kinds import Pinned, Spec
+from prebuilt.kinds.command import CommandSpec
+from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import flags
 from prebuilt.records.built import Built, RanOn
 from prebuilt.storage import pickles
-from prebuilt.tasks.jits import TIME, Measurement, Rerun, Time
-from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import MEASURE
 
 
 class Executor(Protocol):
@@ -38,7 +40,7 @@ class Local:
         with job.gpu():
             try:
                 with observing.observed(job):
-                    built = spec.run(job)
+                    built = _run_steps(spec, job)
             except ChildFailed as failure:
                 if rejected := job.child.rejected_flags():
                     raise PrebuiltError(
@@ -58,6 +60,19 @@ class Local:
                 return job.child.task("timing the saved JITs", TIME, request)
             what = "running the baseline" if request.is_baseline else "running the pickle"
             return job.child.task(what, MEASURE, request)
+
+
+def _run_steps(spec: Spec, job: Job) -> Built:
+    """Fills the stage's `out` with checked outputs."""
+    if isinstance(spec, ModelSpec):
+        return model_steps.run(spec, job)
+    if isinstance(spec, CommandSpec):
+        return command_steps.run(spec, job)
+    if isinstance(spec, Pinned):
+        raise PrebuiltError("its record does not say how it is made", "declare it in an SConscript")
+    from prebuilt.workstation.hub import steps
+
+    return steps.run(spec, job)
 
 
 def _with_toolchain(built: Built, job: Job) -> Built:

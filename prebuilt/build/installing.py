@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Callable
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.install.stage import Stage
 from prebuilt.records import check_file
 from prebuilt.records.record import AnyRecord, Record
-from prebuilt.records.stage import Stage
-from prebuilt.scan.declaration import Declaration
 from prebuilt.storage import digests, files, gitignore
 from prebuilt.verify.assess import Assessment
 

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Iterable
 
-from prebuilt.children import observing
-from prebuilt.children.job import Job
-from prebuilt.children.observing import Sightings
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import scan
+from prebuilt.inputs.declaration import Depends, is_inside
+from prebuilt.inputs.observed import files_matching, follow, is_litter, is_there, matches, matching, own_files
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.jobs import observing
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.observing import Sightings
 from prebuilt.records import recipe
 from prebuilt.records.observed import Observed
 from prebuilt.records.recipe import Role
-from prebuilt.scan import scan
-from prebuilt.scan.declaration import Depends, is_inside
-from prebuilt.scan.observed import files_matching, follow, is_litter, is_there, matches, matching, own_files
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import files, git
 from prebuilt.storage.digests import Digests
 
@@ -38,7 +38,7 @@ def _notices(job: Job, sightings: Sightings, observed: Observed) -> Iterable[str
     for name in observed.unpinned:
         yield f"it uses {name}, which git ignores, so a change there rebuilds nothing; commit it, or add it to ignore="
     for name in sightings.unset:
-        if name in job.host.variables:
+        if name in job.invocation.variables:
             yield f"the compile reads {name}, but does not get it from env['ENV']; pass it in flags="
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import os
 
-from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import onnx
+from prebuilt.jobs.job import Job
 from prebuilt.records import recipe
 from prebuilt.records.built import Built
 from prebuilt.records.observed import Observed
-from prebuilt.scan import onnx
 from prebuilt.storage import git
 
 _LONGEST = 500

@@ -1,11 +1,10 @@
 """What is known after a job in which a PC stood in for the Adreno GPU."""
 
-from prebuilt.children.job import Job
 from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks import adreno
 from prebuilt.records.built import Built, RanOn
 from prebuilt.storage import files
-from prebuilt.tasks import adreno
-from prebuilt.worker.adreno import placeholders
 
 ON_A_DEVICE = "build it on a device: scons --prebuilt-on=ssh://comma@DEVICE"
 
@@ -14,6 +13,8 @@ def checked(built: Built, job: Job) -> Built:
     """Says where the kernels ran. Refuses outputs with a kernel that has no machine code."""
     if not job.environment.stand_in:
         return built
+    from prebuilt.workstation.adreno import placeholders
+
     for name in job.declaration.outputs:
         with files.open_joined(job.stage.out / name) as file:
             if new := sorted(placeholders.names_in(file)):

@@ -2,13 +2,11 @@
 
 import contextlib
 
-from prebuilt.build.obstacles import UNTOUCHED
-from prebuilt.errors import PrebuiltError
-from prebuilt.records import recipe
+from prebuilt.errors import UNTOUCHED, PrebuiltError
+from prebuilt.inputs.scan import scan
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.records import recipe, tinygrad_tree
 from prebuilt.records.record import Record
-from prebuilt.scan import tinygrad_tree
-from prebuilt.scan.scan import scan
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import digests, files
 from prebuilt.verify.assess import Assessment
 

@@ -5,10 +5,9 @@ import math
 import os
 
 from prebuilt.errors import UsageError
-from prebuilt.records import flags
+from prebuilt.inputs.declaration import find_root
+from prebuilt.records import flags, tinygrad_tree
 from prebuilt.records.record import Thresholds
-from prebuilt.scan import tinygrad_tree
-from prebuilt.scan.declaration import find_root
 
 
 def add_tinygrad(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +59,7 @@ def add_thresholds(parser: argparse.ArgumentParser) -> None:
 
 
 def thresholds(arguments: argparse.Namespace) -> Thresholds:
-    from prebuilt.qualify.agreement import check_thresholds
+    from prebuilt.receipts.agreement import check_thresholds
 
     found: dict[str, dict[str, float]] = {}
     for limit in ("error", "cosine"):

@@ -93,7 +93,7 @@ def _is_release(path: str) -> bool:
 def _loaded(assessments: list[Assessment], arguments: argparse.Namespace) -> list[Assessment]:
     if not arguments.load:
         return assessments
-    from prebuilt.verify.load_check import with_load_checks
+    from prebuilt.jobs.load_check import with_load_checks
 
     return with_load_checks(assessments)
 

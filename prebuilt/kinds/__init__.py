@@ -1,19 +1,11 @@
-"""The kinds of build. Each is a module with a spec: its part of the recipe as a typed value, and the steps to make it.
-
-A spec is read on every scons run, so its module imports what its steps need only when they run.
-"""
+"""The kinds of build. Each is a module with a spec: its part of the recipe as a typed value."""
 
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from prebuilt.errors import PrebuiltError
-from prebuilt.records.built import Built
 from prebuilt.records.recipe import Recipe
-
-if TYPE_CHECKING:
-    from prebuilt.children.job import Job
 
 # The part of a recipe that marks each kind, and the module whose `from_recipe` reads it.
 _KINDS = {"compiler": "model", "command": "command", "quantize": "quantize", "aihub": "aihub"}
@@ -33,9 +25,6 @@ class Spec(Protocol):
     def upgraded(self) -> Spec:
         """With the present versions of this plugin's own tools."""
 
-    def run(self, job: Job) -> Built:
-        """Fill the stage's `out` with checked outputs."""
-
 
 class Pinned(NamedTuple):
     """Files with a recipe that says nothing of how to make them."""
@@ -48,9 +37,6 @@ class Pinned(NamedTuple):
 
     def upgraded(self) -> Spec:
         return self
-
-    def run(self, job: Job) -> Built:
-        raise PrebuiltError("its record does not say how it is made", "declare it in an SConscript")
 
 
 def spec_of(recipe: Recipe) -> Spec:

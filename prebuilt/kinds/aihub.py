@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
-from prebuilt.errors import PrebuiltError, UsageError, unknown
+from prebuilt.errors import UsageError, unknown
+from prebuilt.kinds.aihub_settings import Device, Plan, Runtime, Target
 from prebuilt.kinds.derived import Derived, Keywords, Sampling, sampling_from
-from prebuilt.records.built import Agreed, Built, Precision
 from prebuilt.records.recipe import Recipe
 from prebuilt.storage import documents, typed
-from prebuilt.tasks.aihub import STEPS, Device, Done, Input, Plan, Profile, Runtime, Source, Step, Steps, Target
-
-if TYPE_CHECKING:
-    from prebuilt.children.child import Child
-    from prebuilt.children.console import Console
-    from prebuilt.children.job import Job
 
 T = TypeVar("T")
 JOBS = ("quantize", "compile", "link", "inference")
 BUDGETS = ("latency_ms", "memory_mb", "cpu_layers")
 _SUFFIXES = {Runtime.TFLITE: ".tflite", Runtime.CONTEXT_BINARY: ".bin", Runtime.ONNX: "_aihub.onnx"}
-_NETWORK = ("QAIHUB_", "AWS_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_", "REQUESTS_CA_BUNDLE")
 
 
 class AIHubSpec(NamedTuple):
@@ -51,65 +41,6 @@ class AIHubSpec(NamedTuple):
 
     def upgraded(self) -> AIHubSpec:
         return self
-
-    def run(self, job: Job) -> Built:
-        done, agreed = self.run_steps(job, list(Step), job.stage.out / self.model, job.stage.out / self.device_outputs)
-        facts = typed.to_json(done)
-        others = {part: facts[part] for part in ("device", "toolchain", "sdk", "profile")}
-        return Built(checks=("agreement", "profile"), agreement=agreed, others=others)
-
-    def run_steps(
-        self, job: Job, wanted: Collection[Step], download: Path | None, outputs: Path | None
-    ) -> tuple[Done, Agreed | None]:
-        """The steps named, after those that they need."""
-        from prebuilt.qualify.comparison import Original
-
-        sampling, validates = self.sampling, Step.VALIDATE in wanted
-        original, runs = Original(job, sampling.shapes, sampling.input_name), validates or Step.PROFILE in wanted
-        graph = original.graph
-        request = Steps(
-            self.plan,
-            self.target,
-            compiles=set(wanted) != {Step.QUANTIZE},
-            runs=runs,
-            source=Source(original.source, job.model_digest, graph.external),
-            inputs=tuple(
-                Input(name, original.interface[name].shape, sampling.dtypes.get(name, value.dtype))
-                for name, value in graph.inputs.items()
-            ),
-            calibration=original.samples(sampling.calibration, with_reference=False) if sampling.calibration else None,
-            samples=original.samples(sampling.samples, with_reference=validates) if runs else None,
-            output_names=tuple(graph.outputs),
-            outputs=outputs or original.scratch() / "outputs.npz",
-            download=download,
-        )
-        child = sdk_child(job.name, self.plan, job.stage.path, job.console, job.host.variables)
-        done, agreed = child.task("AI Hub", STEPS, request), None
-        if validates:
-            assert request.samples and done.outputs
-            precision = Precision.INT8 if sampling.calibration or graph.is_quantised else Precision.FLOAT16
-            agreed = original.require_agreement(request.samples, done.outputs, precision, sampling.thresholds)
-        if Step.PROFILE in wanted:
-            assert done.profile
-            self.require_budgets(done.profile)
-            job.console.say(f"{job.name}: {done.profile}")
-        return done, agreed
-
-    def require_budgets(self, profile: Profile) -> None:
-        actual = dict(zip(BUDGETS, (profile.latency_ms, profile.memory_mb, profile.layers.get("CPU", 0)), strict=True))
-        over = {name: most for name, most in self.budgets.items() if actual[name] > most}
-        if faults := [f"{name} is {actual[name]:g}, over its budget of {most:g}" for name, most in over.items()]:
-            raise PrebuiltError(f"{'; '.join(faults)}\n{profile}\nchange the model or its options, or the budget")
-
-
-def sdk_child(name: str, plan: Plan, scratch: Path, console: Console, host: Mapping[str, str]) -> Child:
-    from prebuilt.children.child import Child
-    from prebuilt.children.environment import Environment
-
-    environment = Environment({}, host=host)
-    environment.python = plan.python or os.environ.get("PREBUILT_AIHUB_PYTHON") or sys.executable
-    environment.variables |= {k: v for k, v in {**os.environ, **host}.items() if k.upper().startswith(_NETWORK)}
-    return Child(name, environment, str(scratch), scratch, console)
 
 
 def from_keywords(stem: str, given: Keywords, plan: Plan) -> Derived:

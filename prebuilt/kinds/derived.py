@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from prebuilt.errors import UsageError
+from prebuilt.inputs.declaration import Declaration
 from prebuilt.kinds import Spec
-from prebuilt.qualify import agreement
+from prebuilt.receipts import agreement
 from prebuilt.records.recipe import Role
 from prebuilt.records.record import Thresholds
-from prebuilt.scan.declaration import Declaration
 
 Keywords = Mapping[str, object]  # from an SConscript, the command line or a TOML file; files by their names in the tree
 

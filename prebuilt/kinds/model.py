@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from prebuilt.errors import UsageError
 from prebuilt.records import recipe
-from prebuilt.records.built import Built
 from prebuilt.records.recipe import Recipe
 from prebuilt.storage import documents
-
-if TYPE_CHECKING:
-    from prebuilt.children.job import Job
 
 # Raise one when its output changes. Upgrading the plugin must not otherwise make pickles stale.
 COMPILER_VERSION = 1
@@ -56,11 +52,6 @@ class ModelSpec(NamedTuple):
             compiler=self.compiler if isinstance(self.compiler, str) else COMPILER_VERSION,
             extractor=self.extractor if isinstance(self.extractor, str) else EXTRACTOR_VERSION,
         )
-
-    def run(self, job: Job) -> Built:
-        from prebuilt.kinds import model_steps  # a build with nothing to do never needs them
-
-        return model_steps.run(job, self.pickle, self.metadata)
 
 
 def from_recipe(made_from: Recipe) -> ModelSpec:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from prebuilt.errors import UsageError
 from prebuilt.kinds.derived import Derived, Keywords, Sampling, sampling_from
-from prebuilt.records.built import Built, Precision
 from prebuilt.records.recipe import Recipe
 from prebuilt.storage import documents, typed
-
-if TYPE_CHECKING:
-    from prebuilt.children.job import Job
 
 QUANTIZER_VERSION = 1  # raise it when the output changes
 
@@ -34,29 +30,6 @@ class QuantizeSpec(NamedTuple):
 
     def upgraded(self) -> QuantizeSpec:
         return self._replace(version=QUANTIZER_VERSION)
-
-    def run(self, job: Job) -> Built:
-        from prebuilt.children import toolchain
-        from prebuilt.qualify.comparison import Original
-        from prebuilt.tasks.samples import COMPUTE, QUANTIZE, Compute, Quantize
-
-        sampling, output = self.sampling, job.stage.out / self.model
-        original = Original(job, sampling.shapes, sampling.input_name)
-        calibration = judged_on = original.samples(sampling.calibration, with_reference=not sampling.samples)
-        if sampling.samples:
-            judged_on = original.samples(sampling.samples, with_reference=True)
-        else:
-            job.console.say(
-                f"{job.name}: judged on its calibration samples, which flatters it; name others with samples"
-            )
-        job.helper.task("quantising", QUANTIZE, Quantize(original.source, calibration, output))
-        request = Compute(output, judged_on.inputs.folder, original.scratch())
-        actual = job.helper.task("running the INT8 model", COMPUTE, request)
-        return Built(
-            checks=("agreement",),
-            agreement=original.require_agreement(judged_on, actual, Precision.INT8, sampling.thresholds),
-            others={"onnxruntime": toolchain.version_of("onnxruntime")},
-        )
 
 
 def from_keywords(stem: str, given: Keywords) -> Derived:

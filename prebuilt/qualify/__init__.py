@@ -1,1 +1,1 @@
-"""Whether a build computes the right numbers: samples, agreement, pilots, receipts and their report."""
+"""Measures a recorded build on samples, and makes its receipts and their report."""

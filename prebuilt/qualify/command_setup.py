@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.qualify import receipts
-from prebuilt.qualify.receipts import Compared
+from prebuilt.inputs import onnx, sample_manifest
+from prebuilt.jobs.tasks.jits import OUTPUTS, ModelSamples, Rerun, Time
+from prebuilt.jobs.tasks.measuring import Measured
+from prebuilt.jobs.tasks.samples import PREPARE, Measure, Prepare
 from prebuilt.qualify.trial import Measurer, Subject, precision_of
+from prebuilt.receipts import receipts
+from prebuilt.receipts.receipts import Compared
 from prebuilt.records import recipe
 from prebuilt.records.built import Place
-from prebuilt.scan import onnx, sample_manifest
 from prebuilt.storage import files
 from prebuilt.storage.digests import Digests
-from prebuilt.tasks.jits import OUTPUTS, ModelSamples, Rerun, Time
-from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import PREPARE, Measure, Prepare
 
 Shapes = Mapping[str, tuple[int, ...]]
 

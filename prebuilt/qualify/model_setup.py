@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.qualify import receipts
-from prebuilt.qualify.receipts import Compared
+from prebuilt.inputs import onnx, sample_manifest
+from prebuilt.jobs.tasks.loading import INPUT_SHAPES
+from prebuilt.jobs.tasks.measuring import Measured
+from prebuilt.jobs.tasks.samples import PREPARE, Measure, Prepare
 from prebuilt.qualify.trial import Measurer, Subject, precision_of
+from prebuilt.receipts import receipts
+from prebuilt.receipts.receipts import Compared
 from prebuilt.records.built import Precision
 from prebuilt.records.record import ReceiptKind, Record
-from prebuilt.scan import onnx, sample_manifest
 from prebuilt.storage.digests import Digests
-from prebuilt.tasks.loading import INPUT_SHAPES
-from prebuilt.tasks.measuring import Measured
-from prebuilt.tasks.samples import PREPARE, Measure, Prepare
 
 
 class ModelSetup:

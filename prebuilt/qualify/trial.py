@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from prebuilt.children.job import Job
-from prebuilt.qualify import evidence, receipts
-from prebuilt.qualify.receipts import Compared, Receipt, Run
+from prebuilt.inputs import onnx
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks.jits import Measurement
+from prebuilt.jobs.tasks.measuring import Measured
+from prebuilt.receipts import evidence, receipts
+from prebuilt.receipts.receipts import Compared, PilotRun, Receipt
 from prebuilt.records import flags
 from prebuilt.records.built import Precision
 from prebuilt.records.record import Qualification, ReceiptKind, Record
-from prebuilt.scan import onnx
 from prebuilt.storage import durable
-from prebuilt.tasks.jits import Measurement
-from prebuilt.tasks.measuring import Measured
 
 _PILOT_REPEATS = 3
 Measurer = Callable[[Job, Measurement], Measured]  # runs a build, here or far
@@ -100,7 +100,7 @@ class Trial(NamedTuple):
         return record._replace(qualification=self.asked) if receipt.kind is ReceiptKind.AGREEMENT else record
 
 
-def _averaged(first: Measured, second: Measured) -> Run:
+def _averaged(first: Measured, second: Measured) -> PilotRun:
     pairs = zip(first.milliseconds, second.milliseconds, strict=True)
     milliseconds = [round(statistics.fmean(pair), 5) for pair in pairs]
-    return Run(first.ran_on, milliseconds, first.error, cores=tuple(sorted({*first.cores, *second.cores})))
+    return PilotRun(first.ran_on, milliseconds, first.error, cores=tuple(sorted({*first.cores, *second.cores})))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.qualify import agreement, receipts
+from prebuilt.receipts import agreement, receipts
 from prebuilt.records import check_file, recipe
 from prebuilt.records.record import AnyRecord, ReceiptKind, Record
 from prebuilt.storage import digests, files
@@ -44,7 +44,7 @@ class Status(enum.StrEnum):
     UNCHANGED = "unchanged"
 
 
-class Place(NamedTuple):
+class RecordPlace(NamedTuple):
     folder: str
     name: str
 
@@ -57,7 +57,7 @@ class Change(NamedTuple):
 
 
 class Difference(NamedTuple):
-    place: Place
+    place: RecordPlace
     status: Status
     changes: list[Change]
 
@@ -66,7 +66,7 @@ Traits = dict[tuple[Part, str], Value]  # all that is compared of one record
 _Trait = tuple[Part, str, Value | None]
 
 
-def read(root: Path) -> dict[Place, Traits]:
+def read(root: Path) -> dict[RecordPlace, Traits]:
     """Less the builds for one machine, which no revision or release has."""
     found = {}
     for path in check_file.find(str(root)):
@@ -75,11 +75,11 @@ def read(root: Path) -> dict[Place, Traits]:
             if isinstance(record, Record) and record.layout.placement.local:
                 continue
             traits = {(part, name): value for part, name, value in _traits(record, folder) if value is not None}
-            found[Place(os.path.relpath(folder or os.curdir, root), record.name)] = traits
+            found[RecordPlace(os.path.relpath(folder or os.curdir, root), record.name)] = traits
     return found
 
 
-def compare(before: Mapping[Place, Traits], after: Mapping[Place, Traits]) -> list[Difference]:
+def compare(before: Mapping[RecordPlace, Traits], after: Mapping[RecordPlace, Traits]) -> list[Difference]:
     differences = []
     for place in sorted(before.keys() | after.keys()):
         old, new = before.get(place, {}), after.get(place, {})

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.declaration import Declaration, is_inside
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.protocol import PROVENANCE, SUMS
 from prebuilt.records import check_file, recipe
 from prebuilt.records.record import AnyRecord, Record
 from prebuilt.release import archive
-from prebuilt.scan.declaration import Declaration, is_inside
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import cache, checksums, digests, documents, files, signing
 from prebuilt.verify.assess import Assessment, assess_record
 from prebuilt.verify.declarations import from_record

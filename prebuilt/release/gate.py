@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from prebuilt import kinds
-from prebuilt.children.replaying import holds_jit
 from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.load_check import with_load_check
+from prebuilt.jobs.replaying import holds_jit
 from prebuilt.kinds.command import REPLAYED
 from prebuilt.kinds.model import ModelSpec
-from prebuilt.qualify import evidence, pilot
+from prebuilt.receipts import evidence, pilot
 from prebuilt.records import flags
 from prebuilt.records.built import Built, RanOn
 from prebuilt.records.record import ReceiptKind, Record
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment
-from prebuilt.verify.load_check import with_load_check
 from prebuilt.verify.tree import Tree, assess_tree
 
 

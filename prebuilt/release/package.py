@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 
 from prebuilt import kinds
-from prebuilt.build import relocate
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.declaration import is_inside
+from prebuilt.install import relocate
 from prebuilt.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
 from prebuilt.release import archive, contents, provenance, selected
-from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import checksums, digests, documents, durable, files, signing
 from prebuilt.storage.chunking import chunkable
 from prebuilt.verify.assess import Assessment

@@ -4,17 +4,17 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from prebuilt.build import relocate
-from prebuilt.children.console import Console
+from prebuilt.console import Console
 from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.declaration import is_inside
+from prebuilt.install import relocate
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
-from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import gitignore, links
 from prebuilt.verify.assess import Assessment
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """A build, with its folder in this tree and its folder in a release."""
 
     record: Record
@@ -22,13 +22,13 @@ class Place(NamedTuple):
     destination: str
 
 
-def places(assessments: list[Assessment]) -> list[Place]:
+def places(assessments: list[Assessment]) -> list[Destination]:
     """No scons runs in a release, so there the first committed build of each selection lies at the selected paths."""
     refuse_local(assessments)
     builds = [(found.record, found.declaration.folder) for found in assessments if isinstance(found.record, Record)]
-    wanted = [Place(record, folder, _selected_folder(record, folder) or folder) for record, folder in builds]
-    placed: list[Place] = []
-    holders: dict[tuple[str, str], Place] = {}  # of each file's and each record's name, by folder
+    wanted = [Destination(record, folder, _selected_folder(record, folder) or folder) for record, folder in builds]
+    placed: list[Destination] = []
+    holders: dict[tuple[str, str], Destination] = {}  # of each file's and each record's name, by folder
     for place in sorted(wanted, key=_precedence):
         record, source, destination = place
         names = [(destination, name) for name in (*record.outputs, f"{check_file.NAME}/{record.name}")]
@@ -51,7 +51,7 @@ def refuse_local(assessments: list[Assessment]) -> None:
         raise PrebuiltError(f"{local[0]} is declared commit=False, so no release takes it", "name another folder")
 
 
-def _precedence(place: Place) -> tuple[bool, int, bool]:
+def _precedence(place: Destination) -> tuple[bool, int, bool]:
     """Of two copies that a crash left, the one that has yet to move comes first."""
     placement = place.record.layout.placement
     return bool(placement.selected_in), placement.rank, place.source == place.destination

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from prebuilt.children.console import Console
+from prebuilt.console import Console
 from prebuilt.errors import UsageError
+from prebuilt.inputs.declaration import is_inside
 from prebuilt.records import check_file, recipe
 from prebuilt.records.record import Record
 from prebuilt.release import selected
-from prebuilt.scan.declaration import is_inside
 from prebuilt.storage import digests, files, git, replaced
 from prebuilt.verify.assess import Assessment
 
 _ONNX_SUFFIXES = (".onnx", ".onnx.data", ".onnx_data")
 
 
-class Options(NamedTuple):
+class StripOptions(NamedTuple):
     base: str
     dry_run: bool
     all_onnx: bool
@@ -48,7 +48,7 @@ def _names_of(target: str) -> set[str]:
     return {target.upper(), target.upper().partition(":")[0]}
 
 
-def strip(kept: list[Assessment], dropped: list[Assessment], options: Options, console: Console) -> None:
+def strip(kept: list[Assessment], dropped: list[Assessment], options: StripOptions, console: Console) -> None:
     """`kept` have passed the gate."""
     verb = "would delete" if options.dry_run else "deleted"
     doomed, left = _sorted_out(kept, dropped, options)
@@ -75,7 +75,9 @@ def strip(kept: list[Assessment], dropped: list[Assessment], options: Options, c
         console.say(f"kept {os.path.relpath(path)}: {why}")
 
 
-def _sorted_out(kept: list[Assessment], dropped: list[Assessment], options: Options) -> tuple[set[str], dict[str, str]]:
+def _sorted_out(
+    kept: list[Assessment], dropped: list[Assessment], options: StripOptions
+) -> tuple[set[str], dict[str, str]]:
     """The ONNX files that go, and why each of the others stays."""
     outputs = {os.path.join(each.declaration.folder, name) for each in kept for name in each.declaration.outputs}
     doomed, left = set(), {}

@@ -18,7 +18,7 @@ _INHERITED = r"\$\$?(PYTHONPATH|\{PYTHONPATH\})"
 _WORKING_FOLDER = r"\$\$(PWD\b|\{PWD\}|\(pwd\))"
 
 
-class Step(NamedTuple):
+class CommandStep(NamedTuple):
     line: str
     label: str = ""
 
@@ -32,19 +32,19 @@ class Lifted(NamedTuple):
     cores: str = ""  # taskset's arguments
 
 
-def joined(steps: list[Step]) -> str:
+def joined(steps: list[CommandStep]) -> str:
     if not steps:
         raise UsageError("PrebuiltCommand takes a command line, or a list of them", "give it one")
     return steps[0].line if len(steps) == 1 else " && ".join(f"( {step.line} )" for step in steps)
 
 
-def read(action: Argument) -> list[Step]:
+def read(action: Argument) -> list[CommandStep]:
     if isinstance(action, str):
-        return [Step(action.removeprefix("@"))]  # to SCons, a command that is not to be echoed
+        return [CommandStep(action.removeprefix("@"))]  # to SCons, a command that is not to be echoed
     if isinstance(action, list | tuple | ListAction):
         return [step for each in getattr(action, "list", action) for step in read(each)]
     if isinstance(action, CommandAction) and isinstance(line := getattr(action, "cmd_list", None), str):
-        return [Step(line, action.cmdstr if isinstance(action.cmdstr, str) else "")]
+        return [CommandStep(line, action.cmdstr if isinstance(action.cmdstr, str) else "")]
     function = action.execfunction if isinstance(action, FunctionAction) else action
     if hasattr(function, "__name__"):
         raise UsageError(

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from prebuilt.inputs.declaration import Declaration, name_in_tree
 from prebuilt.kinds import Spec
 from prebuilt.records.recipe import Role
-from prebuilt.scan.declaration import Declaration, name_in_tree
 from prebuilt.tool import nodes
 from prebuilt.tool.scons import Node
 

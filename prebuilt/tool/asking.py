@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable
 
 from prebuilt.errors import UsageError
+from prebuilt.inputs.declaration import Declaration, is_inside, name_in_tree, tinygrad_settings
 from prebuilt.kinds import Spec
-from prebuilt.records import check_file, flags, recipe
+from prebuilt.records import check_file, flags, recipe, tinygrad_tree
 from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.record import Placement, Qualification
-from prebuilt.scan import tinygrad_tree
-from prebuilt.scan.declaration import Declaration, is_inside, name_in_tree, tinygrad_settings
 from prebuilt.storage import files, typed
 from prebuilt.storage.chunking import chunkable
 from prebuilt.tool import keywords
@@ -84,7 +83,7 @@ def with_qualification(env: Environment, values: Values, given: Values, asked: A
         if given.get("samples") or given.get("thresholds"):
             raise UsageError(f"{declaration.name}: samples and thresholds are for qualify='agreement'", "add that")
         return asked
-    from prebuilt.qualify.agreement import check_thresholds
+    from prebuilt.receipts.agreement import check_thresholds
 
     samples = env.arg2nodes(values["samples"] or [], env.fs.Entry)
     name = name_in_tree(declaration.root, samples[0].srcnode().abspath) if samples else ""

@@ -6,12 +6,12 @@ from collections import Counter
 import SCons.Script
 
 from prebuilt.build.build import Mode, Options
-from prebuilt.children.job import Host
+from prebuilt.build.places import executor_for
+from prebuilt.build.store import Store
 from prebuilt.errors import UsageError
-from prebuilt.remote.places import executor_for
-from prebuilt.scan.declaration import Declaration
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.jobs.job import Invocation
 from prebuilt.storage import documents
-from prebuilt.stores.entries import Store
 from prebuilt.tool.asked import Asked
 from prebuilt.tool.run import ALL, VERIFY, Run
 from prebuilt.tool.scons import Environment, Nodes
@@ -28,11 +28,11 @@ def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked, declar
         Mode(run.option("mode")),
         replace=run.option("replace"),
         strict=run.was_named(outputs) or (wants_all and not is_local),
-        host=Host(variables, _jobs()),
+        invocation=Invocation(variables, _jobs()),
         shared=_shared_store(run, env),
         push=run.option("push"),
         when=None if elsewhere else asked.when,  # it can only look at this machine
-        has_twin=recipes[_sketch(declaration)] > 1,
+        shares_key=recipes[_sketch(declaration)] > 1,
     )
 
 
@@ -66,7 +66,7 @@ def _shared_store(run: Run, env: Environment) -> Store | None:
         if run.option("push"):
             raise UsageError("--prebuilt-push needs a store", "add --prebuilt-store=URL")
         return None
-    from prebuilt.stores.shared import open_store
+    from prebuilt.workstation.remote.stores import open_store
 
     backend = run.once(("store", url), lambda: open_store(url, run.console))
     return Store(backend, backend.name, _setting(env, "PREBUILT_SIGNERS"), _setting(env, "PREBUILT_SIGN"))

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from SCons.Node.Python import Value
 
 from prebuilt.errors import UsageError
+from prebuilt.inputs.declaration import role_of
 from prebuilt.kinds.command import CommandSpec
 from prebuilt.protocol import STAGE
 from prebuilt.records import flags
 from prebuilt.records.recipe import Recipe
-from prebuilt.scan.declaration import role_of
 from prebuilt.storage import files
 from prebuilt.tool import actions, command_line, keywords, sources
 from prebuilt.tool.asked import Asked, Named

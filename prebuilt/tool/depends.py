@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from SCons.Node.Alias import Alias
 from SCons.Node.Python import Value
 
-from prebuilt.scan import tinygrad_tree
-from prebuilt.scan.declaration import Declaration, Depends
-from prebuilt.scan.observed import is_litter, own_files
+from prebuilt.inputs.declaration import Declaration, Depends
+from prebuilt.inputs.observed import is_litter, own_files
+from prebuilt.records import tinygrad_tree
 from prebuilt.storage import files
 from prebuilt.storage.digests import sha256
 from prebuilt.tool.scons import Environment, Node, Nodes

@@ -4,13 +4,13 @@ import functools
 import os
 from collections.abc import Callable
 
+from prebuilt.inputs.declaration import name_in_tree
 from prebuilt.kinds import aihub as aihub_kind
 from prebuilt.kinds import quantize as quantize_kind
+from prebuilt.kinds.aihub_settings import Plan
 from prebuilt.kinds.derived import Derived, Keywords
 from prebuilt.records.recipe import Role
-from prebuilt.scan.declaration import name_in_tree
 from prebuilt.storage.chunking import chunkable
-from prebuilt.tasks.aihub import Plan
 from prebuilt.tool import keywords
 from prebuilt.tool.asked import Asked, Named
 from prebuilt.tool.asking import one_file

@@ -3,10 +3,10 @@
 import os
 
 from prebuilt.errors import UsageError
+from prebuilt.inputs.declaration import name_in_tree
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import flags
 from prebuilt.records.recipe import Recipe, Role
-from prebuilt.scan.declaration import name_in_tree
 from prebuilt.tool import keywords
 from prebuilt.tool.asked import Named
 from prebuilt.tool.asking import ask, files_of, one_file, with_qualification

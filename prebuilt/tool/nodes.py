@@ -8,8 +8,8 @@ import os
 from SCons.Node.Python import Value
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.scan import tinygrad_tree
-from prebuilt.scan.declaration import Declaration, is_inside
+from prebuilt.inputs.declaration import Declaration, is_inside
+from prebuilt.records import tinygrad_tree
 from prebuilt.storage import digests, files
 from prebuilt.tool.run import ALL, Run
 from prebuilt.tool.scons import Environment, Node, Nodes

@@ -6,9 +6,9 @@ from SCons.Action import Action
 from SCons.Node.Python import Value
 
 from prebuilt.errors import PrebuiltError, UsageError, explain
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.protocol import ARCHIVE_SUFFIXES, SUMS
 from prebuilt.records import flags
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import digests, documents
 from prebuilt.tool import keywords
 from prebuilt.tool.rule import Rule

@@ -17,17 +17,18 @@ from SCons.Scanner import ScannerBase
 
 from prebuilt import machine
 from prebuilt.errors import PrebuiltError, UsageError, explain
+from prebuilt.inputs.declaration import Declaration, as_recorded
 from prebuilt.kinds import Spec
 from prebuilt.records import flags, recipe
 from prebuilt.records.recipe import Role
 from prebuilt.records.record import Placement, Record
 from prebuilt.records.verdict import State
-from prebuilt.scan.declaration import Declaration, as_recorded
 from prebuilt.storage import files
 from prebuilt.tool import depends, nodes
 from prebuilt.tool.asked import Asked, Named
 from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Environment, Failure, Node
+from prebuilt.verify import obstacles
 from prebuilt.verify.assess import Assessment, assess
 
 
@@ -169,18 +170,27 @@ class Rule:
         if self.is_idle:
             return False
         found = self.assessment()
-        if not found or found.verdict.state is not State.FRESH:
-            return True
-        if self.run.option("mode") == "force" or self.run.option("adopt") or self.run.option("push"):
-            return True
-        return self.run.snapshot.has_stage(found.declaration.folder)
+        return not (found and found.verdict.state is State.FRESH and self._has_nothing_to_do(found))
+
+    def _has_nothing_to_do(self, found: Assessment) -> bool:
+        run = self.run
+        is_asked_for_more = run.option("mode") == "force" or run.option("adopt") or run.option("push")
+        if is_asked_for_more or not found.verdict.ok or obstacles.other_device(found):
+            return False
+        return not run.snapshot.has_stage(found.declaration.folder)
 
     def act(self) -> Failure | None:
         if self.is_idle:
             return None
+        if (found := self.assessment()) and self._has_nothing_to_do(found):
+            self.run.console.say(found.reuse_line())  # here, so that reuse imports nothing that compiles
+            return None
+        return self._build()
+
+    def _build(self) -> Failure | None:
         from prebuilt.build.adopt import adopt
         from prebuilt.build.build import Build
-        from prebuilt.build.selecting import bring_home
+        from prebuilt.install.selecting import bring_home
         from prebuilt.tool.build_options import options_for
 
         run, build, declaration, found = self.run, None, self.declaration, self.assessment()

@@ -17,11 +17,11 @@ import SCons.Script
 from SCons.Action import Action
 from SCons.Errors import BuildError
 
-from prebuilt.children.console import Console
+from prebuilt.console import Console
 from prebuilt.errors import PrebuiltError, explain
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.records.record import Record
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage.digests import Digests
 from prebuilt.tool.scons import Argument, Environment, Failure, Nodes
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 ALL, VERIFY = "prebuilt", "prebuilt-verify"
 
 
-class Declared(Protocol):
+class DeclaredRule(Protocol):
     @property
     def declaration(self) -> Declaration: ...
 
@@ -67,7 +67,7 @@ class Run:
     def __init__(self, env: Environment) -> None:
         _add_options()
         self.root: str = os.path.realpath(env.fs.Top.abspath)
-        self.rules: dict[tuple[str, str], Declared] = {}
+        self.rules: dict[tuple[str, str], DeclaredRule] = {}
         self.labels: Counter[str] = Counter()
         self.local_folders: dict[str, bool] = {}  # whether the builds in each are commit=False
         self._made: dict[Hashable, object] = {}

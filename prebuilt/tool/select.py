@@ -112,11 +112,11 @@ class Selection:
         return None
 
     def _apply(self, wanted: dict[str, str]) -> None:
-        from prebuilt.build import selecting
+        from prebuilt.install import selecting
 
         run = self.run
         records = [found.record for rule in self.rules if (found := rule.assessment()) and found.record]
-        plan = selecting.Plan(self.folder, self.outputs, wanted, records)
+        plan = selecting.LinkPlan(self.folder, self.outputs, wanted, records)
         try:
             selecting.apply(plan, run.console, run.option("mode") == "frozen", run.option("replace"))
         finally:

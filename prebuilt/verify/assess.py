@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from prebuilt import machine
 from prebuilt.errors import PrebuiltError, explain
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.observed import look_again
+from prebuilt.inputs.scan import scan
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.records import flags, recipe
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
 from prebuilt.records.verdict import Facts, judge
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.observed import look_again
-from prebuilt.scan.scan import scan
-from prebuilt.scan.snapshot import Snapshot
 
 
 class Assessment:
@@ -25,6 +25,11 @@ class Assessment:
 
     def given(self, facts: Facts) -> "Assessment":
         return Assessment(self.declaration, self.record, facts, self.package)
+
+    def reuse_line(self) -> str:
+        judged = self.verdict
+        absent = f", without {', '.join(judged.unchecked)}" if judged.unchecked else ""
+        return "; ".join([f"{self.declaration.label} is {judged.state}{absent}: reused", *judged.notes])
 
     def noting(self, note: str) -> "Assessment":
         return self.given(self.facts._replace(notes=(*self.facts.notes, note)))
@@ -72,7 +77,7 @@ def assess_record(
         signatures = (signature(declaration, snapshot.digests, spelling) for spelling in spellings)
         facts = facts._replace(old_signatures=tuple(filter(None, signatures)))
     if declaration.qualification or (isinstance(record, Record) and record.receipts):
-        from prebuilt.qualify.evidence import gather
+        from prebuilt.receipts.evidence import gather
 
         evidence = gather(declaration, record, declaration.folder, snapshot.digests)
         facts = facts._replace(qualification_faults=tuple(evidence.faults.values()), notes=tuple(evidence.notes()))

@@ -3,12 +3,12 @@
 import os
 
 from prebuilt import kinds
+from prebuilt.inputs import old_signature
+from prebuilt.inputs.declaration import Declaration, as_recorded, find_root, name_in_tree, tinygrad_settings
 from prebuilt.kinds.model import ModelSpec
-from prebuilt.records import flags, recipe
+from prebuilt.records import flags, recipe, tinygrad_tree
 from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.record import AnyRecord, LegacyRecord
-from prebuilt.scan import old_signature, tinygrad_tree
-from prebuilt.scan.declaration import Declaration, as_recorded, find_root, name_in_tree, tinygrad_settings
 from prebuilt.storage import files
 from prebuilt.storage.digests import Digests
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable
 
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.verify.assess import assess_together
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError, UsageError, explain
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.protocol import STAGE_PREFIX
 from prebuilt.records import check_file
 from prebuilt.records.record import AnyRecord, Record
-from prebuilt.scan.declaration import Declaration
-from prebuilt.scan.snapshot import Snapshot
 from prebuilt.storage import files, links
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment, assess_together
@@ -85,7 +85,7 @@ def _check_files(path: str, settle: bool, unreadable: list[str]) -> Iterator[str
         return
     for folder, names in check_file.walk(path, lambda error: unreadable.append(explain(error))):
         if settle and any(name.startswith(STAGE_PREFIX) for name in names):
-            from prebuilt.records import stage
+            from prebuilt.install import stage
 
             try:
                 stage.sweep(folder)

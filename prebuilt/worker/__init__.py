@@ -1,1 +1,1 @@
-"""Runs in a child process. Only this package imports tinygrad or onnxruntime, or unpickles."""
+"""Runs in a child process, never in scons's or a daemon's."""

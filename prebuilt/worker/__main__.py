@@ -1,4 +1,4 @@
-"""`python -m prebuilt.worker TASK REQUEST REPLY`: run one task of prebuilt.tasks, from JSON to JSON."""
+"""`python -m prebuilt.worker TASK REQUEST REPLY`: run one task of prebuilt.jobs.tasks, from JSON to JSON."""
 
 import atexit
 import gc
@@ -11,8 +11,8 @@ import typing
 from pathlib import Path
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.tasks import Nothing, Reply
 from prebuilt.storage import typed
-from prebuilt.tasks import Nothing, Reply
 from prebuilt.worker import compat
 
 
@@ -28,7 +28,7 @@ def main(task: str, request_path: str, reply_path: str) -> None:
 def _reply(task: str, request_path: Path) -> Reply:
     module_name, _, name = task.rpartition(".")
     try:
-        function = getattr(importlib.import_module(f"prebuilt.worker.{module_name}"), name)
+        function = getattr(importlib.import_module(f"prebuilt.{module_name}"), name)
         request = typed.parse(typing.get_type_hints(function)["request"], json.loads(request_path.read_text()), task)
         result = function(request)
         return Reply(Nothing() if result is None else result)

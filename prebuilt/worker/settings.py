@@ -3,7 +3,7 @@
 import json
 import os
 
+from prebuilt.jobs.tasks.startup import VARIABLE, Settings
 from prebuilt.storage import typed
-from prebuilt.tasks.startup import VARIABLE, Settings
 
 SETTINGS = typed.parse(Settings, json.loads(os.environ.get(VARIABLE, "{}")), VARIABLE)

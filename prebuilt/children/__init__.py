@@ -1,1 +1,0 @@
-"""Child processes: their environment, their log, and the job that they work for."""

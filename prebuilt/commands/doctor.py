@@ -1,0 +1,98 @@
+"""Say what this machine can build, by compiling a test kernel for each profile."""
+
+import argparse
+import os
+import platform
+from collections.abc import Callable
+
+from prebuilt import machine
+from prebuilt.build.places import EMULATOR
+from prebuilt.cli import options
+from prebuilt.errors import PrebuiltError, explain, missing_extra
+from prebuilt.jobs.child import ChildFailed
+from prebuilt.jobs.standalone import child_for
+from prebuilt.jobs.tasks import Nothing
+from prebuilt.jobs.tasks.compiling import PROBE
+from prebuilt.loading import toolchain
+from prebuilt.records import flags
+from prebuilt.storage import cache
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_tinygrad(parser)
+    options.add_on(parser)
+    parser.add_argument(
+        "--store", metavar="URL", default=os.environ.get("PREBUILT_STORE"), help="default: $PREBUILT_STORE"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _row("python", f"{platform.python_version()} on {platform.system()} {machine.architecture()}")
+    for name, install in (("scons", ""), ("numpy", ""), ("onnxruntime", "[qualify]")):
+        _row(name, toolchain.version_of(name) or f"missing: pip install 'scons-prebuilt{install}'")
+    _row("cache", cache.writable_folder())
+    reached = [
+        _try_service(label, url, check)
+        for label, url, check in (
+            ("store", arguments.store, _describe_store),
+            ("builds on", arguments.on, _describe_place),
+        )
+        if url
+    ]
+    try:
+        package = options.tinygrad_near(os.curdir, arguments.tinygrad)
+    except PrebuiltError as error:
+        _row("tinygrad", f"{error} (reuse and verify of a release work without it)")
+        return 1
+    _row("tinygrad", package)
+    usable = []
+    for profile in flags.PROFILES:
+        try:
+            _row(f"profile {profile}", f"yes: {_try_profile(profile, package)}")
+            usable.append(profile)
+        except PrebuiltError as error:
+            cause = error.cause if isinstance(error, ChildFailed) else str(error)
+            _row(f"profile {profile}", f"no: {cause.splitlines()[0][:200]}")
+    return 0 if all(reached) and (usable or arguments.on) else 1
+
+
+def _describe_store(url: str) -> str:
+    from prebuilt.workstation.remote import stores
+
+    return stores.check(url)
+
+
+def _describe_place(place: str) -> str:
+    if place != EMULATOR:
+        from prebuilt.workstation.remote import executor
+
+        return executor.describe(place)
+    if not toolchain.mesa_library():
+        raise missing_extra("the emulator", "Mesa", "qcom")
+    return "the emulator, for qcom builds whose kernels are unchanged"
+
+
+def _try_service(label: str, url: str, check: Callable[[str], str]) -> bool:
+    try:
+        _row(label, f"yes: {check(url)}")
+    except (PrebuiltError, OSError) as error:
+        _row(label, f"no: {explain(error)}")
+        return False
+    return True
+
+
+def _try_profile(profile: str, package: str) -> str:
+    profile_flags, _ = flags.resolve(profile, None)
+    if (gpu := flags.needed_gpu(profile_flags)) and not machine.has_gpu(gpu):
+        raise PrebuiltError(f"this machine has no {gpu} GPU")
+    with child_for("doctor", profile_flags, package) as child:
+        child.environment.require_clang()
+        renderer = child.task("a test kernel", PROBE, Nothing()).renderer
+        facts = child.environment.facts
+        if child.environment.stand_in:
+            return f"cross-compiles with Mesa {facts.mesa}, checked on the emulator"
+        return facts.clang if "Clang" in renderer else renderer
+
+
+def _row(label: str, text: str) -> None:
+    print(f"{label:<18}{text}", flush=True)

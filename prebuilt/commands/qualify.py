@@ -1,0 +1,124 @@
+"""Measure a recorded model against onnxruntime, and pin the receipt in its record. Its files stay as they are.
+
+With --against or --budget-ms this is a pilot: is the model as accurate and as fast as the released one?
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from prebuilt import kinds
+from prebuilt.build.places import EMULATOR, executor_for
+from prebuilt.cli import options
+from prebuilt.commands.choosing import baseline_of, one_model
+from prebuilt.console import Console
+from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.declaration import name_in_tree
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.install import stage
+from prebuilt.jobs.job import Invocation, Job
+from prebuilt.kinds.command import CommandSpec
+from prebuilt.qualify import qualifying, report
+from prebuilt.qualify.trial import Subject, Trial
+from prebuilt.receipts import agreement, evidence, pilot
+from prebuilt.receipts.receipts import Receipt
+from prebuilt.records import verdict
+from prebuilt.records.built import RanOn
+from prebuilt.records.record import AnyRecord, Qualification, ReceiptKind, Record
+from prebuilt.storage import durable
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.assess import Assessment, assess
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", default=".", metavar="MODEL", help="its pickle or ONNX file, or a folder with one model"
+    )
+    parser.add_argument(
+        "--samples", metavar="PATH", type=os.path.abspath, help="default: those last used, else synthetic"
+    )
+    options.add_thresholds(parser)
+    parser.add_argument("--against", metavar="BASELINE", help="the released build: a tree, an archive or a pickle")
+    parser.add_argument("--baseline-tinygrad", metavar="DIR", type=os.path.abspath, help="if the baseline has none")
+    parser.add_argument("--budget-ms", type=options.positive, metavar="MS", help="the step time allowed")
+    options.add_on(parser)
+    parser.add_argument("--report", metavar="FILE.html", help="write a page of plots, pass or fail")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console, declaration = Console(), one_model(arguments.model).declaration
+    with stage.held(declaration.folder, declaration.name, console.pause) as staged:
+        found = assess(declaration, Snapshot(Digests()), runs_here=True)
+        record, executor = _usable(found), executor_for(arguments.on or EMULATOR)
+        made_from = record.recipe if isinstance(record, Record) else found.facts.recipe
+        # A command may run again, and the shell's PYTHONPATH has to stand in for the SConscript's.
+        invocation = Invocation(os.environ) if isinstance(kinds.spec_of(made_from), CommandSpec) else Invocation()
+        job = Job(declaration, made_from, found.package, staged, console, invocation)
+        if gpu := executor.absent_gpu(job):
+            raise PrebuiltError(f"{declaration.label} runs only with a {gpu} GPU", "add --on ssh://comma@DEVICE")
+        try:
+            trial = qualifying.trial_of(
+                job, record, Path(declaration.folder), _asked(arguments, found), executor.measure
+            )
+            receipt, milliseconds = _measure(arguments, trial)
+        finally:
+            console.finished(declaration.label)
+        disagrees = receipt.kind is ReceiptKind.AGREEMENT and agreement.faults(receipt.comparison)
+        if _would_replace_better(receipt, found):
+            console.say(f"{declaration.label} keeps its {receipt.kind} receipt, which says more than this run")
+        elif not disagrees:
+            staged.install(trial.stage(receipt, staged.out), console.say)
+    if arguments.report:
+        durable.replace(arguments.report, report.page(record.name, receipt, milliseconds).encode(errors="replace"))
+    if disagrees:
+        raise PrebuiltError(f"{declaration.label}: {agreement.Disagreement(receipt.comparison)}")
+    return _show(declaration.label, receipt)
+
+
+def _asked(arguments: argparse.Namespace, found: Assessment) -> Qualification:
+    """What the record was last qualified for, with the options laid over it."""
+    samples, thresholds = found.declaration.qualification or Qualification("")
+    if arguments.samples:
+        samples = name_in_tree(found.declaration.root, arguments.samples)
+    return Qualification(samples, options.thresholds(arguments) or thresholds)
+
+
+def _measure(arguments: argparse.Namespace, trial: Trial) -> tuple[Receipt, list[float]]:
+    if not arguments.against:
+        return trial.pilot(None, arguments.budget_ms) if arguments.budget_ms else trial.agreement()
+    with baseline_of(arguments.against, trial.record, arguments.baseline_tinygrad) as (old, released):
+        ours = trial.setup.subject.job
+        job = Job(old.declaration, old.facts.recipe, old.package, ours.stage, ours.console, Invocation())
+        return trial.pilot(Subject(job, Path(old.declaration.folder), released.outputs), arguments.budget_ms)
+
+
+def _would_replace_better(receipt: Receipt, found: Assessment) -> bool:
+    """A rehearsal does not replace a real pilot, nor the emulator's agreement the target's."""
+    gathered = evidence.gather(found.declaration, found.record, found.declaration.folder, Digests())
+    if not (held := gathered.summaries.get(receipt.kind)) or receipt.kind in gathered.faults:
+        return False
+    if receipt.kind is ReceiptKind.PILOT:
+        return pilot.is_rehearsal(receipt) and not held.is_rehearsal
+    return receipt.ran_on is not RanOn.TARGET and held.ran_on is RanOn.TARGET
+
+
+def _show(label: str, receipt: Receipt) -> int:
+    for model, how in receipt.compared.items():
+        print(f"{label}: onnxruntime on {model}, against {how}")
+    print(agreement.table(agreement.rows(receipt.comparison)))
+    if receipt.kind is ReceiptKind.AGREEMENT:
+        kind = "synthetic samples" if receipt.samples.synthetic else "samples"
+        where = "" if receipt.ran_on is RanOn.TARGET else f", run on {receipt.ran_on.place}"
+        print(f"{label}: agrees on {receipt.samples.count} {kind}{where}")
+        return 0
+    outcome = pilot.judge(receipt)
+    cores = [f"CPU cores: {cores}" for cores in receipt.candidate.cores] if receipt.candidate else []
+    print("\n  ".join([f"{label}: pilot: {outcome.result}", *outcome.findings(), *cores]))
+    return 0 if outcome.result is pilot.Result.PASS else 1
+
+
+def _usable(found: Assessment) -> AnyRecord:
+    """A pickle is code: it runs only if its digests pass."""
+    if not found.record or not (found.verdict.ok or found.verdict.state is verdict.State.UNQUALIFIED):
+        raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}", "run scons first")
+    return found.record

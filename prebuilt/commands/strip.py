@@ -1,0 +1,34 @@
+"""Make a release in place: verify every build under PATH, then delete their ONNX sources."""
+
+import argparse
+import os
+
+from prebuilt.cli import options
+from prebuilt.console import Console
+from prebuilt.records.record import Record
+from prebuilt.release import gate, selected, strip
+from prebuilt.storage.digests import Digests
+from prebuilt.verify.tree import assess_tree
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_release_gate(parser)
+    parser.add_argument("--all-onnx", action="store_true", help="also delete the ONNX files that no build is made from")
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="DEVICE", help="delete the builds for other devices than this"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="say what would go")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    required = gate.Requirements(arguments.production, options.required_flags(arguments), sources=False)
+    tree = assess_tree([arguments.path], Digests(), settle=not arguments.dry_run)
+    selected.refuse_local(tree.assessments)
+    wanted = strip.for_devices(tree.assessments, arguments.only)
+    # An old record is never dropped: the gate refuses it.
+    dropped = [each for each in tree.assessments if each not in wanted and isinstance(each.record, Record)]
+    kept = [each for each in tree.assessments if each not in dropped]
+    gate.require(arguments.path, tree._replace(assessments=kept), required, arguments.scons_arg)
+    asked = strip.StripOptions(os.path.realpath(arguments.path), arguments.dry_run, arguments.all_onnx)
+    strip.strip(kept, dropped, asked, Console())
+    return 0

@@ -1,0 +1,130 @@
+"""Looks at the tree again wherever a compile was seen to look."""
+
+import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from prebuilt.inputs.declaration import Declaration, is_inside
+from prebuilt.protocol import STAGE_PREFIX
+from prebuilt.records import check_file, observed
+from prebuilt.records.observed import Observed
+from prebuilt.records.record import ReceiptKind
+from prebuilt.storage import files
+from prebuilt.storage.digests import Digests
+
+_NEVER_COUNTED = (".git", "__pycache__", ".cache", ".DS_Store", check_file.NAME)
+_NEVER_COUNTED_LIKE = (f"{STAGE_PREFIX}*", ".sconsign*", ".*_cache", ".*.partial", ".*.sw[op]")
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern takes a file, or a folder with all that is in it. Its * also spans folders."""
+    forms = (form for pattern in patterns for form in (pattern, pattern.replace("**/", "")))
+    return any(fnmatchcase(name, form) or fnmatchcase(name, f"{form}/*") for form in forms)
+
+
+def is_litter(name: str) -> bool:
+    """What tools leave in a tree as they work."""
+    return any(
+        part in _NEVER_COUNTED
+        or (part.startswith(".") and any(fnmatchcase(part, like) for like in _NEVER_COUNTED_LIKE))
+        for part in name.split(os.sep)
+    )
+
+
+def own_files(declaration: Declaration) -> set[str]:
+    folder = os.path.relpath(declaration.folder, declaration.root)
+    names = [*declaration.outputs, *(f"{declaration.name}_{kind}.json" for kind in ReceiptKind)]
+    return {os.path.normpath(os.path.join(folder, name)) for name in names}
+
+
+def follow(root: str, name: str) -> tuple[str, dict[str, str]]:
+    """The one name of a file, and the links on the way to it. A link that leads out of the tree is not resolved."""
+    real, links = os.curdir, {}
+    for part in name.split(os.sep):
+        real = os.path.normpath(os.path.join(real, part))
+        if os.path.islink(path := os.path.join(root, real)) and is_inside(real):
+            target = os.path.relpath(os.path.realpath(path), root)
+            if is_inside(target):
+                links[real] = target
+                real = target
+    return real, links
+
+
+def is_there(path: str) -> bool:
+    """A folder with nothing in it is not, since a clone would lack it."""
+    if not os.path.isdir(path):
+        return files.exists(path)
+    with os.scandir(path) as entries:
+        return any(not is_litter(entry.name) and (entry.is_symlink() or is_there(entry.path)) for entry in entries)
+
+
+def matching(declaration: Declaration, listing: str, names: Iterable[str]) -> tuple[str, ...]:
+    """Of the names in a folder, those that count in `listing`, which is the folder and a pattern."""
+    folder, pattern = os.path.split(listing)
+    own, ours = own_files(declaration), declaration.folder + os.sep
+    found = {os.path.join(folder, files.whole_name(name)) for name in names if fnmatchcase(name, pattern)}
+    return tuple(
+        name
+        for name in sorted(found - own)
+        if not is_litter(name) and not ours.startswith(declaration.path(name) + os.sep)
+        if not os.path.isdir(declaration.path(name)) or is_there(declaration.path(name))
+    )
+
+
+def look_again(declaration: Declaration, recorded: Observed, known_inputs: Iterable[str], digests: Digests) -> Observed:
+    """`known_inputs` are the recipe's. What the declaration ignores is taken to be as recorded."""
+    root, ignore = declaration.root, declaration.ignore
+    found, links = {}, {}
+    for name in (*recorded.files, *_new_dependencies(declaration, recorded, known_inputs)):
+        if matches(name, ignore):
+            found[name] = recorded.files[name]
+        elif files.exists(path := declaration.path(name)):
+            found[name] = digests.of_input(path).digest
+    for name in recorded.links:
+        if os.path.lexists(declaration.path(name)):
+            links[name] = follow(root, name)[0]
+    looked_for = [name for name in (*recorded.present, *recorded.absent) if not matches(name, ignore)]
+    present = [name for name in looked_for if is_there(declaration.path(name))]
+    present += [name for name in recorded.present if matches(name, ignore)]
+    listings = {listing: _list_again(declaration, recorded, listing) for listing in recorded.listings}
+    values = recorded.values if declaration.depends is None else declaration.depends.values
+    return Observed(found, links, tuple(present), (), listings, values, ignore)
+
+
+def _new_dependencies(declaration: Declaration, recorded: Observed, known_inputs: Iterable[str]) -> list[str]:
+    if not declaration.depends or not declaration.depends.names:
+        return []
+    known = {*known_inputs, *recorded.files, *recorded.unpinned}
+    names = (follow(declaration.root, name)[0] for name in declaration.depends.names)
+    return [name for name in names if name not in known and not matches(name, declaration.ignore)]
+
+
+def _list_again(declaration: Declaration, recorded: Observed, listing: str) -> tuple[str, ...]:
+    folder, before = declaration.path(os.path.dirname(listing)), recorded.listings[listing]
+    names = matching(declaration, listing, os.listdir(folder) if os.path.isdir(folder) else ())
+    left_out = {*recorded.unpinned, *recorded.by_products}
+    counted = {name for name in names if name not in left_out and not matches(name, declaration.ignore)}
+    if new := counted.difference(before):
+        from prebuilt.storage import git
+
+        counted -= git.ignored(declaration.root, new)  # such as this machine's object files
+    return tuple(sorted(counted.union(name for name in before if matches(name, declaration.ignore))))
+
+
+def as_ignored(recorded: Observed, ignore: tuple[str, ...]) -> Observed:
+    """What the compile would have recorded under these patterns."""
+    names = {name for name in (*recorded.entries(), *recorded.absent) if matches(name, ignore)}
+    return observed.without(recorded, names - recorded.links.keys())._replace(ignore=ignore)
+
+
+def files_matching(root: str, pattern: str) -> Iterable[str]:
+    """The files that a pattern takes, as for ignore=."""
+    start = pattern
+    while any(mark in start for mark in "*?["):
+        start = os.path.dirname(start)
+    if os.path.isfile(os.path.join(root, start)):
+        yield start
+    for folder, inner, names in os.walk(os.path.join(root, start)):
+        inner[:] = [name for name in inner if not is_litter(name) and not name.startswith(".venv")]
+        found = (os.path.relpath(os.path.join(folder, name), root) for name in names)
+        yield from (name for name in found if matches(name, [pattern]))

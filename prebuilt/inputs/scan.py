@@ -1,0 +1,173 @@
+"""From a declaration to its recipe: find every input, and hash it."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prebuilt.errors import NotOnnxError, PrebuiltError
+from prebuilt.inputs import imports
+from prebuilt.inputs.declaration import Declaration, is_inside, name_in_tree, role_of
+from prebuilt.inputs.observed import matches
+from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.protocol import ROOT
+from prebuilt.records import recipe, tinygrad_tree
+from prebuilt.records.recipe import ABSENT, Recipe, Role, Tinygrad
+from prebuilt.storage import files
+
+
+class Scan(NamedTuple):
+    recipe: Recipe
+    faults: tuple[str, ...]
+    pointers: tuple[str, ...]
+    package: str | None  # the tinygrad that was hashed
+
+
+class _Inputs:
+    """Hashes each input once, under the first role that it is added with."""
+
+    def __init__(self, declaration: Declaration, snapshot: Snapshot) -> None:
+        self.declaration, self.digests = declaration, snapshot.digests
+        self.by_role: dict[str, dict[str, str]] = {}
+        self.faults: list[str] = []
+        self.pointers: list[str] = []
+
+    def add(self, name: str, role: Role) -> None:
+        if role in (Role.SOURCE, Role.IMPORT) and matches(name, self.declaration.ignore):
+            return
+        if not any(name in named for named in self.by_role.values()):
+            self.by_role.setdefault(role.value, {})[name] = self._digest(name, role)
+
+    def present(self, role: Role) -> list[str]:
+        return [name for name, digest in self.by_role.get(role, {}).items() if digest]
+
+    def lacks(self, role: Role) -> bool:
+        return ABSENT in self.by_role.get(role, {}).values()
+
+    def _digest(self, name: str, role: Role) -> str:
+        path = self.declaration.path(name)
+        try:
+            if role is Role.SAMPLES:
+                from prebuilt.inputs import sample_manifest
+
+                return sample_manifest.identity(path, self.digests) or ABSENT
+            digest, is_pointer = self.digests.of_input(path)
+            if is_pointer:
+                self.pointers.append(name)
+            return digest
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except PrebuiltError as error:
+            self.faults.append(str(error))
+        except OSError as error:
+            self.faults.append(f"{name}: {error.strerror}; name a readable file")
+        return ABSENT
+
+
+def scan(declaration: Declaration, recorded: Recipe | None, snapshot: Snapshot) -> Scan:
+    """`recorded` supplies the names that cannot be found because the file that holds them is absent."""
+    recorded = recorded or Recipe(outputs=[])
+    present, inputs, package = declaration.settings.copy(), _Inputs(declaration, snapshot), None
+    if "tinygrad" in present and declaration.in_archive and not declaration.tinygrad:
+        present["tinygrad"] = recorded.get("tinygrad", Tinygrad())
+    elif "tinygrad" in present:
+        try:
+            package = tinygrad_tree.find_package(declaration.tinygrad)
+            listed = snapshot.tinygrad(package, present["tinygrad"].get("scope"))
+        except PrebuiltError as error:
+            inputs.faults.append(str(error))
+            listed = {}
+        present["tinygrad"] = present["tinygrad"] | {"files": listed}
+
+    for name, role in declaration.named.items():
+        inputs.add(name, role)
+    for name in _named_in_command(declaration, recorded):
+        inputs.add(name, role_of(name))
+    is_release = declaration.in_archive or inputs.lacks(Role.ONNX) or inputs.lacks(Role.SCRIPT)
+
+    for name in inputs.present(Role.ONNX):
+        try:
+            digest = inputs.by_role[Role.ONNX][name]
+            for external in _external_data(declaration, name, digest, snapshot) if name not in inputs.pointers else ():
+                inputs.add(external, Role.EXTERNAL)
+        except NotOnnxError:
+            pass  # its digest is all there is to know, and a compile will say what is wrong with it
+        except PrebuiltError as error:
+            inputs.faults.append(str(error))
+    for script in inputs.present(Role.SCRIPT):
+        for name in imported_by(declaration, script, package, snapshot):
+            inputs.add(name, Role.IMPORT)
+
+    if is_release or inputs.pointers:
+        for name in recipe.inputs(recorded, Role.EXTERNAL):
+            inputs.add(name, Role.EXTERNAL)
+    if is_release:
+        for name in recipe.inputs(recorded, Role.IMPORT):
+            inputs.add(name, Role.IMPORT)
+    if inputs.by_role:
+        present["inputs"] = inputs.by_role
+    if "checksums" in present:
+        from prebuilt.inputs import publisher
+
+        inputs.faults += publisher.faults(declaration, present)
+    return Scan(present, tuple(inputs.faults), tuple(inputs.pointers), package)
+
+
+def _external_data(declaration: Declaration, name: str, digest: str, snapshot: Snapshot) -> list[str]:
+    def read(_: list[str]) -> list[str]:
+        from prebuilt.inputs import onnx
+
+        return onnx.read(path, name).external
+
+    path, found = declaration.path(name), snapshot.digests.external_data
+    if (path, digest) not in found:  # a new model is too young to be remembered, and its build scans it four times
+        found[path, digest] = snapshot.digests.remember("external", files.parts(path), read)
+    return [os.path.join(os.path.dirname(name), location) for location in found[path, digest]]
+
+
+def import_path(declaration: Declaration, package: str | None) -> list[str]:
+    """The folders of the tree that a child searches. tinygrad's scripts import from their checkout."""
+    folders = [declaration.path(name) for name in declaration.import_path]
+    if package and "path" in declaration.settings["tinygrad"]:
+        folders.append(os.path.dirname(package))
+    return folders
+
+
+def reached_by(
+    declaration: Declaration, script: str, package: str | None, snapshot: Snapshot, cut: bool
+) -> dict[str, str]:
+    ignored = list(declaration.settings.get("ignore_imports", ())) if cut else []
+    if "tinygrad" in declaration.settings:
+        ignored.append("tinygrad")
+    return snapshot.imports(declaration.path(script), import_path(declaration, package), ignored)
+
+
+def imported_by(
+    declaration: Declaration, script: str, package: str | None, snapshot: Snapshot, cut: bool = True
+) -> list[str]:
+    paths = set(reached_by(declaration, script, package, snapshot, cut).values())
+    return sorted(
+        os.path.relpath(path, declaration.root) for path in paths - {os.path.realpath(declaration.path(script))}
+    )
+
+
+def _named_in_command(declaration: Declaration, recorded: Recipe) -> Iterator[str]:
+    """Files that the command names are inputs, whether or not they were listed as sources."""
+    if "command" not in declaration.settings:
+        return
+    import shlex
+
+    try:
+        words = shlex.split(declaration.settings["command"])
+    except ValueError:
+        return  # the shell will say what is wrong with it
+    known = recipe.inputs(recorded)
+    outputs = {os.path.join(declaration.folder, name) for name in declaration.outputs}
+    for before, word in zip(["", *words], words, strict=False):
+        paths = [declaration.path(word.rpartition("=")[2].replace(ROOT, os.curdir))]
+        if before == "-m":
+            folders = [declaration.root, *import_path(declaration, None)]
+            paths += [path for path, _ in imports.resolve([*word.split("."), "__main__"], folders)]
+        for path in paths:
+            name = name_in_tree(declaration.root, path)
+            if is_inside(name) and declaration.path(name) not in outputs and (files.exists(path) or name in known):
+                yield name

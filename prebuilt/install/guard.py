@@ -1,0 +1,122 @@
+"""Keeps the committed files from a command that writes at their paths.
+
+They are backed up in the stage while it runs. Afterwards, or after a crash, they are put back over what the command
+wrote, and never over what git or a person put there.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from prebuilt.install import events
+from prebuilt.install.events import Kind
+from prebuilt.protocol import BACKUP
+from prebuilt.records import check_file
+from prebuilt.storage import digests, durable, files, pickles
+from prebuilt.storage.replaced import digest_of, save_copy
+
+ENDED = "ended"  # made as the command ends, even if we were killed
+_KILL_NS = 50_000_000  # a command may write for this long after that
+
+
+class Guard:
+    def __init__(self, stage: Path, name: str, outputs: list[str], in_place: bool, root: str) -> None:
+        self.stage, self.folder, self.backup = stage, stage.parent, stage / BACKUP
+        self.name, self.outputs, self.in_place, self.root = name, outputs, in_place, root
+
+    def old_files(self) -> list[Path]:
+        return [Path(path) for name in self.outputs for path in files.forms(self.folder / name)]
+
+    def back_up(self) -> None:
+        """In place, the files stay until `set_aside`, which needs a journal first."""
+        shutil.rmtree(self.backup, ignore_errors=True)  # of an earlier run of the command, which is settled
+        (self.stage / ENDED).unlink(missing_ok=True)
+        self.backup.mkdir()
+        for path in self.old_files():
+            if not self.in_place:
+                shutil.copy2(path, self.backup)
+            durable.flush(path if self.in_place else self.backup / path.name)
+        durable.flush(self.backup)
+
+    def set_aside(self) -> None:
+        for path in self.old_files() if self.in_place else ():
+            os.replace(path, self.backup / path.name)
+        durable.flush(self.backup)
+        durable.flush(self.folder)
+
+    def settle(
+        self, before: dict[str, str | None], same_record: bool, strays: list[str], say: Callable[[str], None]
+    ) -> None:
+        """`strays` are outputs that a finished command did not stage, so that it most likely wrote them here."""
+        reported = events.read(self.stage / events.LOG)
+        for name in self.outputs:
+            old = {form: digest for form, digest in before.items() if digest and files.whole_name(form) == name}
+            now = {path.name: digest_of(path) for path in map(Path, files.forms(self.folder / name))}
+            news = [self.folder / form for form, digest in now.items() if digest != old.get(form)]
+            wrote = name in strays or self._was_named(name, reported)
+            if now == old:
+                continue
+            if news and not all(self._is_the_commands(path, wrote) for path in news):
+                self._leave(name, say)
+            elif not news and not ((self.in_place or wrote) and (same_record or self._is_recorded(self.backup / name))):
+                self._leave(name, say)  # someone deleted it
+            else:
+                self._put_back(name, news, say)
+        durable.flush(self.folder)
+
+    def _was_named(self, name: str, reported: list[events.Event]) -> bool:
+        def is_output(start: str, word: str) -> bool:
+            folder, file = os.path.split(os.path.join(start, word))
+            return files.whole_name(file) == name and os.path.realpath(folder) == os.path.realpath(self.folder)
+
+        for kind, fields in reported:
+            if kind is Kind.WROTE and is_output(self.root, fields[0]):
+                return True
+            is_native = kind is Kind.RAN and not any(map(events.PYTHON.fullmatch, fields[1:]))
+            if is_native and any(is_output(fields[0], word.rpartition("=")[2]) for word in fields[1:]):
+                return True
+        return False
+
+    def _is_the_commands(self, path: Path, wrote: bool) -> bool:
+        ended = self.stage / ENDED
+        if ended.exists() and path.stat().st_ctime_ns > ended.stat().st_ctime_ns + _KILL_NS:
+            return False
+        if self._is_recorded(self.folder / files.whole_name(path.name)):
+            return False
+        return wrote or _is_broken(path)
+
+    def _is_recorded(self, path: Path) -> bool:
+        record = check_file.in_folder(self.folder).get(self.name)
+        parts = files.forms(path) if not path.exists() else [str(path)]
+        digest = digests.of_bytes(part for part in parts if not part.endswith(files.MANIFEST))
+        return record is not None and record.outputs.get(path.name) == digest
+
+    def _leave(self, name: str, say: Callable[[str], None]) -> None:
+        for path in map(Path, files.forms(self.backup / name)):
+            saved = save_copy(path, digests.of_bytes([path]))
+            say(f"{self.name}: {path.name} was replaced or deleted meanwhile, and stays so; the old one is {saved}")
+
+    def _put_back(self, name: str, written: list[Path], say: Callable[[str], None]) -> None:
+        kept = [str(save_copy(path, digests.of_bytes([path]))) for path in written]
+        for path in written:
+            path.unlink()
+        old = [Path(form) for form in files.forms(self.backup / name)]
+        for path in old:
+            if not (self.folder / path.name).exists():
+                os.replace(path, self.folder / path.name)
+        if old and kept:
+            say(f"{self.name}: put the old {name} back; what the command wrote there is saved as {', '.join(kept)}")
+        elif old:
+            say(f"{self.name}: put the old {name} back")
+
+
+def _is_broken(path: Path) -> bool:
+    """Nobody puts half a pickle in a tree on purpose."""
+    try:
+        with path.open("rb") as file:
+            if path.suffix == ".pkl":
+                pickles.survey(file)
+    except pickles.BrokenPickle:
+        return True
+    return not path.stat().st_size

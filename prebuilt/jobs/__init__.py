@@ -1,0 +1,1 @@
+"""Child processes, what is asked of them, and the steps of a model's and a command's build."""

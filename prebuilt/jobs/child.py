@@ -1,0 +1,189 @@
+"""Runs worker tasks and the host's scripts for one record, with one log, and explains their failures."""
+
+import collections
+import contextlib
+import copy
+import json
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Generic
+
+from prebuilt.console import Console, Interrupted
+from prebuilt.errors import PrebuiltError
+from prebuilt.jobs import process
+from prebuilt.jobs.environment import Environment
+from prebuilt.jobs.tasks import Nothing, Reply, Request, Result, Task
+from prebuilt.jobs.tasks.compiling import PROBE
+from prebuilt.protocol import NOTICE, PHASE, READY
+from prebuilt.records import flags
+from prebuilt.storage import typed
+
+_TAIL_LINES = 12
+
+
+class ChildFailed(PrebuiltError):
+    """The child crashed, rather than refused with a reason."""
+
+    def __init__(self, what: str, cause: str, details: str) -> None:
+        super().__init__(cause)
+        self.what, self.details = what, details
+
+    def __str__(self) -> str:
+        return f"{self.what} failed: {self.cause}\n{self.details}"
+
+
+class Waiting(Generic[Result]):
+    """A task that was started ahead. It prepares, and then waits until it is needed."""
+
+    def __init__(self, go: Path, running: Future[Result]) -> None:
+        self._go, self._running = go, running
+
+    def is_ready(self) -> bool:
+        return os.path.exists(f"{self._go}{READY}")
+
+    def begin(self) -> None:
+        self._go.touch()
+
+    def result(self) -> Result:
+        self.begin()
+        return self._running.result()
+
+
+class Child:
+    def __init__(self, name: str, environment: Environment, cwd: str, scratch: Path, console: Console) -> None:
+        self.name, self.environment, self.cwd = name, environment, cwd
+        self.scratch, self.console = scratch, console
+        self.log = Path(environment.cache, "logs", f"{os.path.basename(name)}-{os.urandom(4).hex()}.log")
+        self.log.parent.mkdir(exist_ok=True)
+
+        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._in_traceback = self._cancelled = False
+        self._go = ""
+
+    def task(
+        self, what: str, task: Task[Request, Result], request: Request, with_flags: flags.Flags | None = None
+    ) -> Result:
+        """Have the worker do a task. `what` names it in a failure."""
+        request_path, reply_path = (self.scratch / f"{task.function}.{part}.json" for part in ("request", "reply"))
+        request_path.write_text(json.dumps(typed.to_json(request)))
+        reply_path.unlink(missing_ok=True)
+        worker = [self.environment.python, "-P", "-m", "prebuilt.worker", task.function]
+        self.run(what, [*worker, request_path, reply_path], with_flags)
+        if not reply_path.exists():
+            raise self.failure(what, "it ended without a result")
+        reply = typed.parse(Reply, json.loads(reply_path.read_text()), reply_path)
+        if reply.crashed:
+            raise self.failure(what, reply.cause)
+        if reply.cause:
+            raise PrebuiltError(f"{what} failed: {reply.cause}", reply.cure)
+        return typed.parse(task.result, reply.value, reply_path)
+
+    def run(
+        self, what: str, command: Sequence[str | Path], with_flags: flags.Flags | None = None, ended: str = os.devnull
+    ) -> None:
+        """The file `ended` is made as the command ends, even if this process has been killed."""
+        words = list(map(str, command))
+        self._tail.clear()
+        with self.log.open("ab", buffering=0) as log:
+            log.write(os.fsencode(f"$ {flags.spell(self.environment.flags)} {' '.join(words)}\n"))
+
+            def on_line(line: bytes) -> None:
+                log.write(line + b"\n")
+                self.console.log(line)
+                self._show(line.decode(errors="replace"))
+
+            variables = self.environment.for_child(self.scratch, with_flags, self._go)
+            status = process.run(words, self.cwd, variables, on_line, self._tick, ended)
+        if status:
+            raise self.failure(what, self._cause(status))
+
+    def _tick(self) -> None:
+        if self._cancelled:
+            raise Interrupted("cancelled")
+        self.console.tick()
+
+    def pause(self) -> None:
+        """For work that waits beside another's. Raises once that has ended."""
+        self._tick()
+        time.sleep(0.01)
+
+    @contextlib.contextmanager
+    def beside(self, work: Callable[["Child"], Result]) -> Iterator[Future[Result]]:
+        """Do `work` meanwhile, with children of its own. They are stopped when the block ends."""
+        other = copy.copy(self)
+        other._tail = collections.deque(maxlen=_TAIL_LINES)
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                yield pool.submit(work, other)
+            finally:
+                other._cancelled = True
+
+    @contextlib.contextmanager
+    def started(
+        self, what: str, task: Task[Request, Result], request: Request, cue: Path | None = None
+    ) -> Iterator[Waiting[Result]]:
+        """Start a task's process ahead, to hide its start-up: at once, or when the file `cue` appears."""
+        go = self.scratch / f"{task.function}.{os.urandom(4).hex()}.go"
+
+        def start(other: Child) -> Result:
+            while cue and not cue.exists() and not go.exists():
+                other.pause()
+            other._go = str(go)
+            return other.task(what, task, request)
+
+        with self.beside(start) as running:
+            yield Waiting(go, running)
+
+    def _show(self, line: str) -> None:
+        if line.startswith(PHASE):
+            self.console.phase(self.name, line.removeprefix(PHASE))
+        elif line.startswith(NOTICE):
+            self.console.say(f"{self.name}: {line.removeprefix(NOTICE)}")
+        elif line.startswith("Traceback") or (self._in_traceback and line.startswith(" ")):
+            self._in_traceback = True  # its frames stay in the log: its last line says what went wrong
+        elif line.strip():
+            self._in_traceback = False
+            self._tail.append(line[:300])
+
+    def _cause(self, status: int) -> str:
+        number = -status if status < 0 else status - 128  # a shell reports a signal as 128 + its number
+        if number == signal.SIGKILL:
+            return "it was killed, most likely for want of memory; free some, or build with -j1"
+        if number == signal.SIGFPE:
+            return "it divided an integer by zero; if an input decides the divisor, export the model with floats there"
+        if number in signal.valid_signals():
+            return f"it died of signal {number} ({signal.strsignal(number)})"
+        last = self._tail[-1].removeprefix("prebuilt: ") if self._tail else "it printed nothing"
+        return f"{last} (exit status {status})"
+
+    def failure(self, what: str, cause: str) -> ChildFailed:
+        tail = "".join(f"  | {line}\n" for line in self._tail)
+        return ChildFailed(what, cause, f"{tail}The full log is {self.log}")
+
+    def rejected_flags(self) -> str:
+        """After a crash: the flags without which tinygrad starts, if it does not start with them."""
+        given = self.environment.flags
+        if not self.environment.package or (failed := self._probe(given)) is None:
+            return ""
+        suspects = [name for name in given if re.search(rf"\b{name}=", failed.partition(" use ")[0])]
+        if not suspects:
+            fallback = {"DEV": "CPU"}
+            without = {name: fallback | {k: v for k, v in given.items() if k != name} for name in given}
+            suspects = [name for name in given if without[name] != given and self._probe(without[name]) is None]
+        return flags.spell({name: given[name] for name in suspects})
+
+    def _probe(self, with_flags: flags.Flags) -> str | None:
+        try:
+            self.task("starting tinygrad", PROBE, Nothing(), with_flags)
+        except ChildFailed as failure:
+            return failure.cause
+        except Interrupted:
+            raise
+        except PrebuiltError:
+            pass  # a refusal of the probe's own says nothing about the failure in hand
+        return None

@@ -1,0 +1,95 @@
+"""The environment of a child process: an allow-list, the flags, and our start-up hooks."""
+
+import json
+import os
+import platform
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from prebuilt import machine
+from prebuilt.errors import missing_extra
+from prebuilt.jobs.tasks import startup
+from prebuilt.loading import toolchain
+from prebuilt.records import flags
+from prebuilt.records.built import Built
+from prebuilt.storage import cache, documents, typed
+
+# These say where things are, not how to compile. Everything else in the shell stays out.
+_PASSED_ON = (
+    *("HOME", "TMPDIR", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
+    *("CUDA_PATH", "CUDA_VISIBLE_DEVICES", "LLVM_PATH", "SDKROOT", "DEVELOPER_DIR", "PYTHONUSERBASE"),
+)
+_HOOKS = Path(__file__).parent.parent / "worker" / "inject" / "site"
+
+
+class Environment:
+    def __init__(
+        self,
+        compile_flags: flags.Flags,
+        package: str | None = None,
+        tinygrad_files: Mapping[str, str] | None = None,
+        import_path: Sequence[str] = (),
+        host: Mapping[str, str] | None = None,
+    ) -> None:
+        """`host` is SCons's ENV; `package` is the tinygrad to import, if any."""
+        host = host or {}
+        self.flags, self.package, self.cache = compile_flags, package, cache.writable_folder()
+        self.python = sys.executable
+        self.target = flags.target(compile_flags) if package else ""
+        self.stand_in = self.target.startswith("QCOM") and not machine.has_gpu("QCOM")
+        self.variables = {name: value for name in _PASSED_ON if (value := host.get(name) or os.environ.get(name))}
+        # `python3` in a command is the Python that runs the build: it has numpy.
+        search = [os.path.dirname(sys.executable), host.get("PATH"), os.environ.get("PATH", os.defpath)]
+        python_path = [str(_HOOKS), *import_path, host.get("PYTHONPATH"), *_borrowed_packages()]
+        self.variables |= {
+            "PATH": os.pathsep.join(filter(None, search)),
+            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+            "PYTHONHASHSEED": "0",
+            "PYTHONUNBUFFERED": "1",
+        }
+        self.facts = Built(python=platform.python_version(), numpy=toolchain.version_of("numpy") or "")
+        self.settings = startup.Settings(self.cache, package, self.stand_in)
+        if package:
+            self._add_engines()
+            self._add_kernel_cache(tinygrad_files or {})
+
+    def _add_engines(self) -> None:
+        self.clang = toolchain.find_clang(self.variables["PATH"], self.cache, self.flags.get("CC"))
+        if self.clang:
+            self.variables["CC"] = self.clang.path
+            self.facts = self.facts._replace(clang=self.clang.version)
+        if self.target == flags.IR3:
+            if not (mesa := toolchain.mesa_library()):
+                raise missing_extra("DEV=QCOM:IR3", "Mesa", "qcom")
+            self.variables["MESA_PATH"] = mesa
+            self.facts = self.facts._replace(mesa=toolchain.version_of("tinymesa") or "")
+
+    def _add_kernel_cache(self, tinygrad_files: Mapping[str, str]) -> None:
+        scope = [tinygrad_files, self.flags, typed.to_json(self.facts), machine.cpu(), self.stand_in]
+        kernels = os.path.join(self.cache, "kernels", documents.digest(scope)[:32])
+        sources = (digest for name, digest in tinygrad_files.items() if name.startswith("tinygrad/"))
+        shortened = " ".join(digest[: startup.SHORT_DIGEST] for digest in sources)
+        self.settings = self.settings._replace(kernels=kernels, sources=shortened)
+        self.variables["CACHEDB"] = os.path.join(kernels, "tinygrad.db")
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        """If not, on a GPU, which may admit one process at a time."""
+        return self.target == "CPU" or self.stand_in
+
+    def require_clang(self) -> None:
+        """To run a model, not just load it: CPU kernels, and Adreno ones on the emulator, are C."""
+        if self.runs_on_cpu and not self.clang:
+            raise missing_extra("running kernels on the CPU", "clang, from the system or a wheel", "toolchain")
+
+    def for_child(self, scratch: Path, compile_flags: flags.Flags | None = None, go: str = "") -> dict[str, str]:
+        settings = json.dumps(typed.to_json(self.settings._replace(scratch=str(scratch), go=go)))
+        return self.variables | (self.flags if compile_flags is None else compile_flags) | {startup.VARIABLE: settings}
+
+
+def _borrowed_packages() -> list[str]:
+    """On a comma device the shell's PYTHONPATH, not the interpreter, may be what provides numpy."""
+    numpy = toolchain.package_folder("numpy")
+    provider = numpy and os.path.dirname(numpy)
+    return [provider] if provider and provider in os.environ.get("PYTHONPATH", "").split(os.pathsep) else []

@@ -1,0 +1,123 @@
+"""A job: one recipe to compile or to measure, with the stage and the children that it works through."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.console import Console
+from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import sample_manifest, scan
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.install.stage import Stage
+from prebuilt.jobs.child import Child
+from prebuilt.jobs.environment import Environment
+from prebuilt.records import recipe
+from prebuilt.records.recipe import Recipe, Role
+from prebuilt.storage import digests, durable, files, pickles
+
+
+class Invocation(NamedTuple):
+    """What the scons that runs a job passes on to it."""
+
+    variables: Mapping[str, str] = {}  # its ENV
+    jobs: int | None = None  # its -j, if one was given
+    is_far: bool = False  # then the job works on a copy of the tree
+
+
+class Job:
+    def __init__(
+        self,
+        declaration: Declaration,
+        made_from: Recipe,
+        package: str | None,
+        stage: Stage,
+        console: Console,
+        invocation: Invocation,
+    ) -> None:
+        self.declaration, self.recipe, self.package = declaration, made_from, package
+        self.stage, self.console, self.name = stage, console, declaration.label
+        self.invocation = invocation
+        self._targets: dict[digests.Stamp, list[str]] = {}
+
+    @functools.cached_property
+    def environment(self) -> Environment:
+        declaration, table = self.declaration, self.recipe.get("work_groups")
+        import_path = scan.import_path(declaration, self.package)
+        environment = Environment(
+            declaration.flags, self.package, recipe.tinygrad_files(self.recipe), import_path, self.invocation.variables
+        )
+        environment.settings = environment.settings._replace(
+            work_groups=table and declaration.path(table), jobs=self.invocation.jobs
+        )
+        return environment
+
+    @functools.cached_property
+    def child(self) -> Child:
+        has_tree = os.path.isdir(self.declaration.root)  # a baseline from an archive has none
+        folder = self.declaration.root if has_tree else str(self.stage.path)
+        return Child(self.name, self.environment, folder, self.stage.path, self.console)
+
+    @functools.cached_property
+    def helper(self) -> Child:
+        """For tasks that need no tinygrad, and so no device."""
+        environment = Environment({}, host=self.invocation.variables)
+        return Child(self.name, environment, self.declaration.root, self.stage.path, self.console)
+
+    @property
+    def model_digest(self) -> str:
+        return sample_manifest.model_digest(list(recipe.inputs(self.recipe, Role.ONNX, Role.EXTERNAL).values()))
+
+    @contextlib.contextmanager
+    def gpu(self) -> Iterator[None]:
+        """Jobs that need one GPU take turns, whichever scons started them."""
+        device = self.environment.target.partition(":")[0]
+        if device in ("", "CPU") or self.environment.stand_in:
+            yield
+            return
+
+        def pause() -> None:
+            self.console.phase(self.name, f"waiting for the {device} GPU")
+            self.console.pause()
+
+        lock = Path(self.environment.cache, "locks", device)
+        lock.mkdir(parents=True, exist_ok=True)
+        with durable.locked(lock, pause):
+            yield
+
+    def model_copy(self) -> Path:
+        """The ONNX, joined, with its external data: the host's metadata script writes beside it."""
+        folder, source = self.stage.path / "in", self.declaration.onnx
+        copy = folder / f"{Path(source).stem}.onnx"
+        if not copy.exists():
+            for name in recipe.inputs(self.recipe, Role.EXTERNAL):
+                beside = os.path.relpath(name, os.path.dirname(source))
+                files.join(files.parts(self.declaration.path(name)), folder / beside)
+            files.join(files.parts(self.declaration.path(source)), copy)
+        return copy
+
+    def require_output(self, path: Path, writer: str, hint: str = "") -> Path:
+        """An output exists, is not empty, and if it is a pickle is a whole one. Chunks are joined."""
+        if not files.exists(path) or not files.size(path):
+            raise self._failure(writer, f"it wrote nothing to {path.name}{hint}")
+        if (parts := files.parts(path)) != [str(path)]:
+            files.join(parts, path)
+        if path.suffix == ".pkl":
+            try:
+                self.targets_of(path)
+            except pickles.BrokenPickle as error:
+                raise self._failure(writer, f"{path.name} is not a whole pickle: {error}") from None
+        return path
+
+    def targets_of(self, pickle: Path) -> list[str]:
+        """Of a whole file in the stage. Several checks ask, and it is walked once. Raises BrokenPickle."""
+        if (stamp := digests.stamp(str(pickle))) not in self._targets:
+            with pickle.open("rb") as file:
+                self._targets[stamp] = pickles.targets(file)
+        return self._targets[stamp]
+
+    def _failure(self, what: str, cause: str) -> PrebuiltError:
+        has_log = "child" in vars(self)
+        return self.child.failure(what, cause) if has_log else PrebuiltError(f"{what} failed: {cause}")

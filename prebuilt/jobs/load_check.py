@@ -1,0 +1,146 @@
+"""The load check: do a record's pickles unpickle on the tree's own tinygrad?"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt import kinds, machine
+from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import scan
+from prebuilt.inputs.declaration import Declaration
+from prebuilt.jobs.child import Child
+from prebuilt.jobs.standalone import child_for
+from prebuilt.jobs.tasks.loading import LOAD_CHECK, LoadCheck
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.records import flags
+from prebuilt.records.record import Record
+from prebuilt.storage import files, pickles
+from prebuilt.verify.assess import Assessment
+
+_PASSED = "passed the load check"
+_WITHOUT_GPU = (
+    "unpickles on this tinygrad, but its AMD GPU was not opened, so no driver has seen its kernels; "
+    "for the whole load check, set PREBUILT_DEVICES=AMD on a machine that has it"
+)
+
+
+class Checked(NamedTuple):
+    path: Path
+    is_deviceless: bool
+    fixed_identities: frozenset[str]
+
+
+def flags_to_load(recorded: flags.Flags, target: str) -> flags.Flags:
+    """The recorded flags, unless the pickle is for another device than they say."""
+    if not target or flags.target(recorded) == target:
+        return recorded
+    return flags.resolve({"QCOM": "qcom", flags.IR3: "qcom-ir3"}.get(target), {"DEV": target})[0]
+
+
+def targets_of(path: str | Path) -> list[str]:
+    name = os.path.basename(path)
+    try:
+        with files.open_joined(path) as file:
+            if files.pointer_oid(file.read(files.POINTER_BYTES)):
+                raise PrebuiltError(f"{name} is a Git LFS pointer", "run git lfs pull")
+            return pickles.targets(file)
+    except pickles.BrokenPickle as error:
+        raise PrebuiltError(f"{name} is not a whole pickle: {error}", "compile it again") from None
+
+
+@contextlib.contextmanager
+def child_to_load(
+    path: str, recorded: flags.Flags, package: str | None, import_path: Sequence[str] = ()
+) -> Iterator[Child]:
+    """A child that can unpickle this file, with host memory standing in for an absent Adreno GPU."""
+    with _child_with_gpu(os.path.basename(path), targets_of(path), recorded, package, import_path) as child:
+        yield child
+
+
+@contextlib.contextmanager
+def _child_with_gpu(
+    name: str, targets: list[str], recorded: flags.Flags, package: str | None, import_path: Sequence[str]
+) -> Iterator[Child]:
+    target = next(iter(targets), "")
+    if target == "QCOM" and flags.target(recorded) == flags.IR3:
+        target = flags.IR3  # before 0.14 a pickle does not name its renderer
+    if not target.startswith("QCOM") and (absent := _absent(targets)):
+        raise PrebuiltError(f"{name} loads only with a {absent} GPU", "try it on a machine that has one")
+    with child_for(name, flags_to_load(recorded, target), package, import_path) as child:
+        if target == "CPU":
+            child.environment.require_clang()
+        yield child
+
+
+def _absent(targets: list[str]) -> str:
+    return next((target for target in targets if not machine.has_gpu(target.partition(":")[0])), "")
+
+
+def _lacks_usb_gpu(targets: list[str], recorded: flags.Flags) -> bool:
+    """One that is plugged in is left alone too, unless the user offers it: opening it locks modeld out."""
+    if targets[:1] != ["AMD"]:
+        return False
+    return bool(_absent(targets)) or (flags.has_own_driver(recorded) and not machine.is_promised("AMD"))
+
+
+def check(declaration: Declaration, package: str | None, input_types: Mapping[str, str]) -> list[Checked]:
+    """Raises unless every pickle loads. A model's inputs must also be those of its metadata."""
+    spec, folder = kinds.spec_of(declaration.settings), Path(declaration.folder)
+    if isinstance(spec, ModelSpec):
+        requests = [LoadCheck(folder / spec.pickle, folder / spec.metadata, input_types)]
+    else:
+        requests = [LoadCheck(folder / name) for name in spec.outputs if name.endswith(".pkl")]
+    return [_check_one(request, declaration, package) for request in requests]
+
+
+def _check_one(request: LoadCheck, declaration: Declaration, package: str | None) -> Checked:
+    name, targets = request.path.name, targets_of(request.path)
+    import_path = scan.import_path(declaration, package)
+    if _lacks_usb_gpu(targets, declaration.flags):
+        request = request._replace(is_deviceless=True)
+        started = child_for(name, flags_to_load(declaration.flags, "AMD"), package, import_path)
+    else:
+        started = _child_with_gpu(name, targets, declaration.flags, package, import_path)
+    with started as child:
+        loaded = child.task(f"the load check of {name}", LOAD_CHECK, request)
+    return Checked(request.path, request.is_deviceless, frozenset(loaded.fixed_identities))
+
+
+def with_load_check(found: Assessment) -> Assessment:
+    return _assessed(found)[0]
+
+
+def with_load_checks(assessments: Sequence[Assessment]) -> list[Assessment]:
+    """Also warns of pickles in one folder that plain pickle.load would mix up."""
+    results = list(map(_assessed, assessments))
+    everything = [each for _, checked in results for each in checked]
+    return [functools.reduce(Assessment.noting, _collisions(own, everything), found) for found, own in results]
+
+
+def _assessed(found: Assessment) -> tuple[Assessment, list[Checked]]:
+    """A pickle is code, so only one whose digests have passed is loaded."""
+    if not found.verdict.ok or not found.record:
+        return found, []
+    try:
+        if "tinygrad" in found.facts.recipe and not found.package:
+            raise PrebuiltError("the load check needs a tinygrad", "name one with --tinygrad DIR")
+        types = found.record.built.input_types if isinstance(found.record, Record) else {}
+        checked = check(found.declaration, found.package, types)
+    except PrebuiltError as error:
+        return found.given(found.facts._replace(load_fault=str(error))), []
+    if not checked:
+        return found, []
+    return found.noting(_WITHOUT_GPU if any(each.is_deviceless for each in checked) else _PASSED), checked
+
+
+def _collisions(own: list[Checked], everything: list[Checked]) -> Iterator[str]:
+    for one in own:
+        beside = (other for other in everything if other.path.parent == one.path.parent and other is not one)
+        if names := [other.path.name for other in beside if one.fixed_identities & other.fixed_identities]:
+            yield (
+                f"warning: under plain pickle.load, {one.path.name} would share buffers with {', '.join(names)} "
+                "in one process, and give wrong numbers; use prebuilt.load, or compile them again"
+            )

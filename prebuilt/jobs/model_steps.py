@@ -1,0 +1,161 @@
+"""The steps of a PrebuiltModel: its metadata and its compile."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from prebuilt.console import Interrupted
+from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import onnx
+from prebuilt.jobs import model_checks
+from prebuilt.jobs.child import Child, ChildFailed
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks import compiling
+from prebuilt.jobs.tasks.compiling import ModelReplayed, StagedModel
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.onnx import onnx_graph, onnx_storage
+from prebuilt.protocol import LARGE_MODEL_BYTES
+from prebuilt.receipts.evidence import samples_path
+from prebuilt.records import flags
+from prebuilt.records.built import Built
+
+_WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
+
+
+def run(spec: ModelSpec, job: Job) -> Built:
+    described = onnx.read(job.model_copy(), job.declaration.onnx)
+    model = _model(job, described, job.stage.out / spec.pickle, job.stage.out / spec.metadata)
+    for notice in _notices(described, model):
+        job.console.say(f"{job.name}{notice}")
+    job.environment.require_clang()
+    if model.is_large:  # its checks wait, so that one process at a time holds it
+        _compile(job, model)
+        _extract(job, job.child, model)
+        replayed = model_checks.of_finished(job, model)
+    else:
+        replayed = model_checks.beside(
+            job, model, lambda: _compile(job, model), lambda child: _extract(job, child, model)
+        )
+    if job.environment.target == "QCOM" and flags.IR3 in job.targets_of(model.pickle):
+        raise PrebuiltError(
+            "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run",
+            "repair Qualcomm's compiler library, or choose profile='qcom-ir3'",
+        )
+    return _built(described, replayed)
+
+
+def check_existing(job: Job, pickle: Path, metadata: Path) -> Built:
+    """The same checks, of two whole files that some other compiler made."""
+    described = onnx.read(job.model_copy(), job.declaration.onnx)
+    model = _model(job, described, pickle, metadata)._replace(is_builtin=False)
+    job.environment.require_clang()
+    return _built(described, model_checks.of_finished(job, model))
+
+
+def _built(described: onnx.Model, replayed: ModelReplayed) -> Built:
+    return Built(
+        checks=("replay", "onnxruntime") if replayed.agrees_with_onnxruntime else ("replay",),
+        input_types={name: value.dtype for name, value in described.inputs.items()},
+        kernels={"": replayed.kernels},
+    )
+
+
+def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> StagedModel:
+    declaration, original = job.declaration, job.model_copy()
+    shapes, all_outputs = job.recipe.get("input_shapes", {}), job.recipe.get("all_outputs", False)
+    interface = onnx.as_called(described.inputs, shapes, declaration.onnx)
+    try:
+        onnx_storage.refuse_empty_inputs(original)
+        source = onnx_storage.mended(original, job.stage.path / "mended", shapes)
+    except PrebuiltError as error:
+        raise PrebuiltError(f"{declaration.onnx}: {error.cause}", error.cure) from None
+    integers = [name for name, value in interface.items() if "int" in value.dtype]
+    samples = declaration.qualification and samples_path(declaration, declaration.qualification)
+    size = sum(os.path.getsize(original.parent / name) for name in (original.name, *described.external))
+    return StagedModel(
+        original,
+        source,
+        pickle,
+        metadata,
+        references=job.stage.path / "references.npz",
+        unjitted=job.stage.path / "unjitted.npz",
+        interface=interface,
+        outputs=list(described.outputs)[: None if all_outputs else 1],
+        all_outputs=all_outputs,
+        input_shapes=shapes,
+        guessed=[name for name, value in described.inputs.items() if 0 in (value.shape or ()) and name not in shapes],
+        divisors=[name for name in integers if name in described.divisors],
+        is_half=flags.is_half(declaration.flags) or described.has_float16,
+        is_large=size > LARGE_MODEL_BYTES,
+        is_builtin=not isinstance(job.recipe["compiler"], str),
+        samples=samples or None,
+        has_onnxruntime=bool(importlib.util.find_spec("onnxruntime")),
+    )
+
+
+def _notices(described: onnx.Model, model: StagedModel) -> list[str]:
+    """Where the pickle's interface is not the file's. Each follows the model's name."""
+    notices = []
+    if len(described.outputs) > len(model.outputs):
+        notices.append(
+            f" has {len(described.outputs)} outputs, and openpilot's contract returns the first, "
+            f"{model.outputs[0]}; outputs='all' returns all by name"
+        )
+    for name in model.guessed:
+        if 0 in (described.inputs[name].shape or ())[1:] or model.input_shapes:  # a batch of 1 goes without saying
+            shape = model.interface[name].shape
+            notices.append(
+                f": the input {name} has free dimensions, and is compiled as {shape}; input_shapes sets them"
+            )
+    for name in model.outputs:
+        dtype = described.outputs[name].dtype
+        if dtype in _WIDE_INTEGERS and not onnx_graph.is_position(onnx_graph.read(model.original), name):
+            notices.append(
+                f": the output {name} is {dtype}, and the pickle returns float32, which loses integers beyond {2**24:,}"
+            )
+    return notices
+
+
+def _extract(job: Job, child: Child, model: StagedModel) -> None:
+    """The metadata, where neither a script nor the built-in compiler writes it."""
+    if not model.is_builtin and not isinstance(job.recipe["metadata"], str):
+        request = compiling.Extract(model.original, model.metadata, model.input_shapes)
+        child.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
+
+
+def _compile(job: Job, model: StagedModel) -> None:
+    what = f"compiling {job.declaration.onnx}"
+    compiler, extractor = job.recipe["compiler"], job.recipe["metadata"]
+    if isinstance(extractor, str):
+        _run_script(job, model, extractor, model.source)
+        job.require_output(model.source.with_name(model.metadata.name), extractor).replace(model.metadata)
+    if isinstance(compiler, str):
+        _run_script(job, model, compiler, model.source, model.pickle)
+        job.require_output(model.pickle, compiler)
+    else:
+        request = compiling.Compile(model, writes_metadata=not isinstance(extractor, str))
+        kernels, lowered = job.child.task(what, compiling.COMPILE, request)
+        job.console.say(f"{job.name}: {kernels} kernels; {lowered} lowered, set-up kernels included")
+
+
+def _run_script(job: Job, model: StagedModel, script: str, *arguments: Path) -> None:
+    job.console.phase(job.name, f"running {os.path.basename(script)}")
+    try:
+        job.child.run(script, [job.environment.python, job.declaration.path(script), *arguments])
+    except ChildFailed as failure:
+        if fault := _fault_of(job, model):
+            raise PrebuiltError(f"{fault}\n{failure}") from None
+        raise
+
+
+def _fault_of(job: Job, model: StagedModel) -> PrebuiltError | None:
+    """Why tinygrad cannot run this model, whatever the script."""
+    try:
+        job.child.task(f"compiling {job.declaration.onnx}", compiling.DIAGNOSE, model)
+    except Interrupted:
+        raise
+    except ChildFailed:
+        return None
+    except PrebuiltError as fault:
+        return fault
+    return None

@@ -1,0 +1,79 @@
+"""The tasks that check and measure the JITs which a command has saved."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.jobs.tasks import Task
+from prebuilt.jobs.tasks.measuring import Measured, ModelStep
+from prebuilt.jobs.tasks.samples import Measure, Outputs, Prepared
+from prebuilt.records.built import Place
+from prebuilt.storage.typed import Label
+
+RERUN = "rerun.json"  # among the notes, a Rerun for the script's process
+CONSULTING = "consulting"  # among the notes, if onnxruntime is waiting for files that end in:
+PROBED = ".probed"
+NOTE = ".note"
+MEASURED = ".measured"  # ends the name of each RunnerMeasured that comes back
+
+
+class ModelSeen(NamedTuple):
+    """An ONNX model that a JIT runs."""
+
+    digest: str  # empty if it was not read from a file
+    shapes: dict[Label, tuple[int, ...]]  # of the inputs that the script gave it
+    is_whole: bool = False  # the JIT is this model and nothing more
+    place: Place | None = None  # of the JIT, once it is saved
+
+
+class Replay(NamedTuple):
+    outputs: list[Path]
+    number: int  # counts those that hold a JIT: each is loaded in a process of its own
+    notes: Path
+
+
+class Replayed(NamedTuple):
+    checked: list[Place]
+    unchecked: dict[Label, Label]  # the reason, by place
+    models: list[ModelSeen]
+    steps: list[ModelStep]
+    kernels: dict[Label, int]
+
+
+class Consult(NamedTuple):
+    sources: dict[str, Path]  # the ONNX files, by digest
+    notes: Path
+    is_half: bool
+
+
+class ModelSamples(NamedTuple):
+    digest: str
+    outputs: Outputs
+    prepared: Prepared
+
+
+class Rerun(NamedTuple):
+    """Run the command again, give the samples to its script's own OnnxRunners, and replay the saved JITs."""
+
+    folder: Path  # holds the outputs to replay
+    models: dict[str, ModelSamples]
+
+
+class RunnerMeasured(NamedTuple):
+    model: str
+    measured: Measured | None = None
+    fault: Label = ""
+
+
+class Time(NamedTuple):
+    folder: Path
+    steps: tuple[ModelStep, ...]
+    samples: int
+    repeats: int
+
+
+Measurement = Measure | Rerun | Time
+
+REPLAY = Task("worker.check.command_replay.replay", Replay, Replayed)
+CONSULT = Task("worker.check.second_opinion.consult", Consult, list[str])
+OUTPUTS = Task("worker.check.reference.describe_outputs", Path, Outputs)
+TIME = Task("worker.check.timing.time_steps", Time, Measured)

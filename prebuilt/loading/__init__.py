@@ -1,0 +1,1 @@
+"""prebuilt.load: what a daemon runs."""

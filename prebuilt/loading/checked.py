@@ -1,0 +1,208 @@
+"""For the daemons: pickle.load, after the checks that a release can still make."""
+
+import contextlib
+import io
+import os
+import shutil
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prebuilt import machine
+from prebuilt.errors import IntegrityError, PrebuiltError, explain
+from prebuilt.loading import devices, unpickling
+from prebuilt.protocol import BACKUP, STAGE_PREFIX
+from prebuilt.records import check_file, flags, recipe, tinygrad_tree, verdict
+from prebuilt.records.recipe import Recipe
+from prebuilt.records.record import AnyRecord, LegacyRecord, Record
+from prebuilt.storage import cache, digests, files, links, pickles
+
+
+class _Build(NamedTuple):
+    path: str
+    record: AnyRecord
+
+
+def load(path: files.StrPath, device: str | None = None) -> object:
+    with _as_integrity_error(path):
+        found, record, data = _checked(os.path.abspath(path), device)
+    if isinstance(record, LegacyRecord):
+        warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
+    file = io.BytesIO(data)
+    try:
+        # A block goes on the pickle's own device, which a command need not have named.
+        target = record.target or (pickles.survey(file) if pickles.opcodes_length(file) else "")
+        return unpickling.Loader(file, target.partition(":")[0]).ready_to_run()
+    except Exception as error:
+        raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
+
+
+def identity(path: files.StrPath, device: str | None = None) -> str:
+    with _as_integrity_error(path):
+        selected = flags.target({"DEV": device or os.environ.get("DEV", "")})
+        absolute = os.path.abspath(path)
+        found, record = _choose(absolute, _build_at(absolute), selected)
+        digest = digests.of_bytes(_parts(_set_aside(found, record) or found))
+    _judge(found, record, digest, _recorded_recipe(record))
+    return record.key if isinstance(record, Record) else record.signature or digest
+
+
+@contextlib.contextmanager
+def _as_integrity_error(path: files.StrPath) -> Iterator[None]:
+    try:
+        yield
+    except IntegrityError:
+        raise
+    except (PrebuiltError, OSError) as error:
+        raise IntegrityError(path, explain(error), "a readable build", None) from None
+
+
+def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
+    """The bytes that were hashed are the bytes that get unpickled."""
+    first = _build_at(path)
+    is_plain = first and (not first.record.target or os.path.basename(path) == f"{first.record.name}_metadata.pkl")
+    selected = "" if is_plain else device or devices.chosen()
+    path, record = first if first and is_plain else _choose(path, first, flags.target({"DEV": selected}))
+    parts = _parts(_set_aside(path, record) or path)
+    with files.open_parts(parts) as file:
+        data = file.read(sum(map(os.path.getsize, parts)))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as other_core:
+        digest = other_core.submit(digests.sha256, data)
+        present = _recorded_recipe(record)
+        if record.target and not is_plain:
+            _provide_clang()
+            _require_device(path, record, selected, is_argument=bool(device))
+            if "tinygrad" in present:
+                present = _with_imported_tinygrad(present)
+    _judge(path, record, digest.result(), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
+    return path, record, data
+
+
+def _recorded_recipe(record: AnyRecord) -> Recipe:
+    return record.recipe if isinstance(record, Record) else Recipe(outputs=list(record.outputs))
+
+
+def _record_of(path: str) -> AnyRecord | None:
+    folder, name = os.path.split(path)
+    checks = check_file.in_folder(folder)
+    owners = (key for key in checks.names() if name in _listed_outputs(checks.document[key]))
+    return next(map(checks.get, owners), None)
+
+
+def _listed_outputs(entry: object) -> dict[str, object]:
+    outputs = entry.get("outputs") if isinstance(entry, dict) else None
+    return outputs if isinstance(outputs, dict) else {}
+
+
+def _build_at(path: str) -> _Build | None:
+    """What is recorded at this path or, failing that, what PrebuiltSelect has linked there."""
+    return next((_Build(each, record) for each in (path, links.followed(path)) if (record := _record_of(each))), None)
+
+
+def _choose(path: str, first: _Build | None, target: str) -> _Build:
+    """The build at this path or, if that is for another device, the one in a profile's folder beside it."""
+    if first and _suits(first.record, target):
+        return first
+    folder, name = os.path.split(path)
+    places = (os.path.join(folder, profile, name) for profile in flags.PROFILES)
+    beside = [_Build(place, record) for place in places if (record := _record_of(place))]
+    if choices := [each for each in beside if _suits(each.record, target)] or ([first] if first else beside):
+        return choices[0]
+    raise IntegrityError(path, f"{check_file.NAME} beside it has no record of it", "a record", None)
+
+
+def _suits(record: AnyRecord, target: str) -> bool:
+    """With no target chosen, any that this machine can run."""
+    if target or not record.target:
+        return record.target in ("", target)
+    is_here = flags.has_own_driver(_built_with(record)) or machine.has_gpu(record.target.partition(":")[0])
+    return is_here and not (isinstance(record, Record) and machine.cpu_shortfall(record.built.cpu))
+
+
+def _set_aside(path: str, record: AnyRecord) -> str | None:
+    """Where the recorded file lies while a command writes at its path, or after one was killed."""
+    folder, name = os.path.split(path)
+    kept = os.path.join(folder, STAGE_PREFIX + record.name, BACKUP, name)
+    return kept if files.exists(kept) and digests.of_bytes(files.parts(kept)) == record.outputs[name] else None
+
+
+def _parts(path: str) -> list[str]:
+    manifest = path + files.MANIFEST
+    if os.path.lexists(manifest) and os.path.lexists(path):
+        raise IntegrityError(path, f"the stray {os.path.basename(manifest)} lies beside it", "one form of it", "two")
+    parts = files.parts(path)
+    for part in (manifest, *parts):
+        if os.path.islink(part):
+            raise IntegrityError(part, "it is a link", "the file itself", os.readlink(part))
+    return parts
+
+
+def _provide_clang() -> None:
+    """tinygrad 0.14 needs one to open the CPU. A build that took the wheel's has left none on PATH."""
+    if "CC" not in os.environ and not shutil.which("clang"):
+        from prebuilt.loading import toolchain
+
+        if clang := toolchain.wheel_clang(cache.writable_folder()):
+            os.environ["CC"] = clang
+
+
+def _built_with(record: AnyRecord) -> flags.Flags:
+    made_from = _recorded_recipe(record)
+    return made_from["flags"] if recipe.target(made_from) else {"DEV": record.target}
+
+
+def _actual(expected: str, selected: str, is_argument: bool) -> str:
+    """The device and renderer that would run the pickle. No device but the expected one is opened to learn it."""
+    device = expected.partition(":")[0]
+    if not selected and (device != "QCOM" or not machine.has_gpu(device)):
+        return expected
+    if not selected and expected == flags.IR3:
+        devices.choose_ir3()
+    named = flags.device_and_renderer({"DEV": selected or device})
+    if named.partition(":")[0] != device:
+        return named
+    # Only on these two does a default always mean the same renderer.
+    if device not in ("CPU", "QCOM"):
+        return expected if device in (named, expected) else named
+    if is_argument:
+        return expected if named == "CPU" else named
+    return named if ":" in named else devices.with_renderer(device)
+
+
+def _require_device(path: str, record: AnyRecord, selected: str, is_argument: bool) -> None:
+    expected = flags.device_and_renderer(_built_with(record))
+    try:
+        actual = _actual(expected, selected, is_argument)
+    except Exception as error:
+        raise IntegrityError(path, "its device does not open", expected, repr(error)) from error
+    if actual != expected:
+        raise IntegrityError(path, f"it was built for another device or renderer; set DEV={expected}", expected, actual)
+    if isinstance(record, Record) and record.built.cpu and (shortfall := machine.cpu_shortfall(record.built.cpu)):
+        raise IntegrityError(path, shortfall, record.built.cpu.architecture, machine.architecture())
+
+
+def _with_imported_tinygrad(recorded: Recipe) -> Recipe:
+    import tinygrad
+
+    package = os.path.dirname(tinygrad.__file__)
+    known = digests.Digests(package)
+    imported = tinygrad_tree.digest_files(tinygrad_tree.list_files(package, None), known)
+    known.save()
+    others = {
+        name: digest for name, digest in recorded["tinygrad"]["files"].items() if not tinygrad_tree.in_package(name)
+    }
+    return recorded | {"tinygrad": recorded["tinygrad"] | {"files": others | imported}}
+
+
+def _judge(path: str, record: AnyRecord, digest: str, present: Recipe, in_lfs: bool = False) -> None:
+    name = os.path.basename(path)
+    outputs = {other: verdict.Output(pinned) for other, pinned in record.outputs.items()}
+    judged = verdict.judge(record, verdict.Facts(present, outputs | {name: verdict.Output(digest, in_lfs=in_lfs)}))
+    if judged.ok:
+        return
+    expected, actual = record.outputs[name], digest
+    if judged.state is verdict.State.STALE:
+        expected, actual = recipe.key(_recorded_recipe(record)), recipe.key(present)
+    raise IntegrityError(path, f"it is {judged.summary()}; install the release again", expected, actual)

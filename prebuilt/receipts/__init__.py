@@ -1,0 +1,1 @@
+"""Receipts, and the rules that judge their figures."""

@@ -1,1 +1,0 @@
-"""Jobs that travel over SSH or to a Dask pool."""

@@ -1,0 +1,1 @@
+"""Sample sets. This needs numpy, so scons's own process never imports it."""

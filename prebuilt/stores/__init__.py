@@ -1,1 +1,0 @@
-"""Finished builds by key, in the local cache or shared."""

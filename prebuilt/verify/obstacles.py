@@ -1,0 +1,79 @@
+"""Why a build that is not fresh may not, or cannot, be made here."""
+
+import os
+from collections.abc import Callable
+
+from prebuilt import machine
+from prebuilt.errors import UNTOUCHED, PrebuiltError
+from prebuilt.records import flags, recipe, verdict
+from prebuilt.storage import pickles
+from prebuilt.verify.assess import Assessment
+
+
+def other_device(found: Assessment) -> str:
+    """Advice, if the outputs on disk are for another device than the declared one."""
+    record, declared = found.record, recipe.target(found.facts.recipe)
+    present = {name: output for name, output in found.facts.outputs.items() if not output.is_absent}
+    if "tinygrad" not in found.facts.recipe or not present or found.verdict.state is verdict.State.FRESH:
+        return ""
+    targets = set()
+    for name, output in present.items():
+        if record and (output.digest == record.outputs.get(name) or not output.digest):
+            targets.add(record.target)
+        elif name.endswith(".pkl") and output.parts:
+            targets.add(pickles.target_of(list(output.parts)))
+    if not declared:  # tinygrad will choose, among the devices that this machine has
+        targets = {target for target in targets if not machine.has_gpu(target.partition(":")[0])}
+    if not (others := sorted(targets - {"", declared})):
+        return ""
+    folder = os.path.basename(found.declaration.folder)
+    beside = flags.profile_of(found.declaration.flags) or declared.lower() or "local"
+    return (
+        f"{found.declaration.label} is built for {others[0]}, not for {declared or 'this machine'}. {UNTOUCHED}\n"
+        f"build beside it with out_dir='{folder}/{beside}', or replace it with scons --prebuilt-replace"
+    )
+
+
+def unreadable_input(found: Assessment) -> str:
+    return next(iter(found.facts.input_faults), "")
+
+
+def absent_inputs(found: Assessment) -> str:
+    absent = [name for name, digest in recipe.inputs(found.facts.recipe).items() if not digest]
+    return f"{', '.join(absent)} is missing; restore it, or build in a source checkout" if absent else ""
+
+
+def outputs_in_lfs(found: Assessment) -> str:
+    return _in_lfs([name for name, output in found.facts.outputs.items() if output.in_lfs])
+
+
+def inputs_in_lfs(found: Assessment) -> str:
+    return _in_lfs(list(found.facts.pointers))
+
+
+def _in_lfs(names: list[str]) -> str:
+    return f"{', '.join(names)} is a Git LFS pointer; run git lfs pull" if names else ""
+
+
+def require_whole_tree(found: Assessment) -> None:
+    """Every input is here to be read, and no output is still in Git LFS."""
+    for check in (unreadable_input, absent_inputs, outputs_in_lfs, inputs_in_lfs):
+        if obstacle := check(found):
+            raise PrebuiltError(obstacle)
+
+
+def no_gpu(gpu: str, is_recorded: bool) -> str:
+    lines = [f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"]
+    if gpu == "QCOM" and is_recorded:
+        lines.append("if only its weights changed, rebuild it here: scons --prebuilt-on=emulator")
+    cross = ", or here with profile='qcom-ir3'" if gpu == "QCOM" else ""
+    return "\n".join([*lines, f"build it on a device: scons --prebuilt-on=ssh://comma@DEVICE{cross}"])
+
+
+def not_ready(name: str, when: Callable[[], object]) -> str:
+    try:
+        if when():
+            return ""
+    except Exception as error:
+        raise PrebuiltError(f"{name}: its when= function raised {error!r}\n{UNTOUCHED}") from None
+    return f"its when= function says that the GPU is not there. {UNTOUCHED}\nconnect it, and run scons again"

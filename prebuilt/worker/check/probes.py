@@ -1,0 +1,68 @@
+"""The inputs that the replay check calls a model with, and the answers that other processes save for them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from prebuilt.jobs.tasks.compiling import StagedModel
+from prebuilt.samples.rows import Arrays
+from prebuilt.samples.sources import Ranges, synthetic
+from prebuilt.storage import files
+
+_CAPTURE_SEED, _REPLAY_SEED = 1, 2
+_SIGNED_SCALES = (1, 1, 1, 1, 16, 16, 256, 256)
+
+
+def _drawn(model: StagedModel, seed: int) -> Arrays:
+    return synthetic(model.interface, seed, {name: [1, 2] for name in model.divisors})
+
+
+def captured(model: StagedModel) -> Arrays:
+    return _drawn(model, _CAPTURE_SEED)
+
+
+def checked(model: StagedModel) -> Arrays:
+    """The probe whose result is held to the tight limit."""
+    return _drawn(model, _REPLAY_SEED)
+
+
+def standard(model: StagedModel) -> list[Arrays]:
+    """They end with the checked one."""
+    last, first = checked(model), _drawn(model, _REPLAY_SEED + 1)
+    for name, array in first.items():
+        if np.array_equal(array, last[name]):
+            first[name] = np.asarray(array + 1 if name in model.divisors else array == 0, dtype=array.dtype)
+    return chain(first, last)
+
+
+def chain(first: Arrays, last: Arrays) -> list[Arrays]:
+    """From one to the other, an input at a time: each step shows whether the model responds to that input."""
+    probes = [first]
+    for name in first:
+        probes.append(probes[-1] | {name: last[name]})
+    return probes
+
+
+def signed(model: StagedModel) -> Iterator[Arrays]:
+    """Values of both signs and several sizes, for a model whose output, like a label, is hard to move."""
+    floats = [name for name, value in model.interface.items() if np.dtype(value.dtype).kind == "f"]
+    for index, scale in enumerate(_SIGNED_SCALES):
+        for low, high in ((-scale, scale), (-scale, 0)):
+            ranges: Ranges = {name: [low, high] for name in floats} | {name: [1, 2] for name in model.divisors}
+            yield synthetic(model.interface, _REPLAY_SEED + 2 + index, ranges)
+
+
+def save(path: Path, answers: list[Arrays]) -> None:
+    """By position, since an output's name may be any text."""
+    with files.replacing(path) as partial, open(partial, "wb") as file:  # another process may be waiting for it
+        np.savez(file, *(array for answer in answers for array in answer.values()))
+
+
+def load(path: Path, names: list[str]) -> list[Arrays]:
+    """Empty if none were saved."""
+    if not path.exists():
+        return []
+    with np.load(path) as saved:
+        arrays = iter(saved.values())
+        return [{name: next(arrays) for name in names} for _ in range(len(saved) // len(names))]

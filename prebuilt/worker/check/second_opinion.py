@@ -1,0 +1,66 @@
+"""The default comparison with onnxruntime. Replay alone would pass a model that tinygrad gets wrong throughout."""
+
+import importlib
+import os
+import pickle
+from pathlib import Path
+from typing import NamedTuple
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.inputs import onnx
+from prebuilt.jobs.tasks.jits import PROBED, Consult
+from prebuilt.onnx import onnx_storage
+from prebuilt.samples.rows import Array, Arrays
+from prebuilt.storage import files
+from prebuilt.worker import progress
+from prebuilt.worker.check import loose, reference, waiting
+
+
+class Probed(NamedTuple):
+    """What tinygrad made of a model on synthetic inputs."""
+
+    digest: str
+    feeds: list[Arrays]
+    first_outputs: list[Array]
+
+    def leave_in(self, notes: Path) -> None:
+        (notes / f"{os.urandom(8).hex()}{PROBED}").write_bytes(pickle.dumps(self))
+
+
+def consult(request: Consult) -> list[str]:
+    """The digests of the models that agree."""
+    importlib.import_module("onnxruntime")
+    waiting.until_needed()
+    agrees: dict[str, bool] = {}
+    for path in request.notes.glob(f"*{PROBED}"):
+        probed = pickle.loads(path.read_bytes())
+        if source := request.sources.get(probed.digest):
+            try:
+                agrees[probed.digest] = _agrees(probed, source, request) and agrees.get(probed.digest, True)
+            except PrebuiltError as error:
+                raise PrebuiltError(f"{source.name}: {error.cause}", error.cure) from None
+    return [digest for digest in agrees if agrees[digest]]
+
+
+def _agrees(probed: Probed, source: Path, request: Consult) -> bool:
+    if (parts := files.parts(source)) != [str(source)]:
+        files.join(parts, source := request.notes / source.name)
+    model = onnx.read(source)
+    for name, declared in model.inputs.items():
+        if probed.feeds[0][name].dtype.kind == "f" and "float" not in declared.dtype:
+            return False  # the script gives it fractions, which onnxruntime cannot take
+    first = next(iter(model.outputs))
+    if not (answers := reference.try_outputs(source, probed.feeds, [first])):
+        return False
+    actual = [{first: each} for each in probed.first_outputs]
+    try:
+        comparison = loose.compare(source, actual, answers, request.is_half or model.has_float16)
+    except PrebuiltError as error:
+        if habit := onnx_storage.first_habit(source):
+            raise PrebuiltError(
+                f"{error.cause}: {habit.description}", "save the model again with the onnx package"
+            ) from None
+        raise
+    if comparison.doubt:
+        progress.notice(comparison.doubt)
+    return comparison.agrees

@@ -1,0 +1,91 @@
+"""Makes a JIT's inputs, and compares its results."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from prebuilt.jobs.tasks.measuring import Input
+
+EXACT, LOOSE = 1e-4, 2e-2  # the same kernels; kernels that round otherwise
+_HALF_STEP = 2e-3
+# A warp matrix of plain noise would send most pixels off the frame, where nothing is compared.
+_WARP_NOISE = np.array([0.1, 0.1, 8, 0.1, 0.1, 8, 1e-5, 1e-5, 0.1])
+
+
+def flat(each: Input, data: bytearray | None) -> Any:
+    return None if data is None else np.frombuffer(data, each.format)
+
+
+def other_than(each: Input, captured: Any, generator: np.random.Generator) -> Any:
+    """Values in the range of those that the JIT was captured with, if they are known, and never the same."""
+    dtype = np.dtype(each.format)
+    like = np.zeros(1, dtype) if captured is None or not each.size else captured
+    while True:
+        values = (_floats if dtype.kind == "f" else _integers)(each, like, generator).astype(dtype)
+        if not each.size or not np.array_equal(values, captured):
+            return values
+
+
+def _floats(each: Input, like: Any, generator: np.random.Generator) -> Any:
+    if each.shape == (3, 3) and each.size == 9:
+        return np.eye(3).ravel() + generator.random(9) * _WARP_NOISE
+    low, high = float(like.min()), float(like.max())
+    if not -1e9 < low <= high < 1e9:  # memory that nothing has written
+        low = high = 0
+    if high - low <= 0.01 * abs(high):
+        return generator.uniform(0.05, 1, each.size) * (high if abs(high) > 1e-3 else 1)
+    # Folded back into the range, so that a root or a log stays valid.
+    mean, spread = like.mean(dtype=np.float64), like.std(dtype=np.float64)
+    return high - np.abs((generator.normal(mean, spread, each.size) - low) % (2 * (high - low)) - (high - low))
+
+
+def _integers(each: Input, like: Any, generator: np.random.Generator) -> Any:
+    low, high = int(like.min()), int(like.max())
+    if low == high:
+        low, high = (0, 255) if like.dtype == np.uint8 else (min(low, 0), max(high, 1))
+    return generator.integers(low, high, each.size, like.dtype, endpoint=True)
+
+
+def read(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: np.array(tensor.numpy()) for name, tensor in tensors.items()}
+
+
+def all_nan(arrays: Mapping[str, Any]) -> list[str]:
+    return [name for name, each in arrays.items() if each.size and each.dtype.kind == "f" and np.isnan(each).all()]
+
+
+def difference(actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float) -> str:
+    """How the first of the expected arrays that is not matched differs; empty if all are."""
+    for name, wanted in expected.items():
+        if name not in actual:
+            return f"it has no {name}, which its function has"
+        got = actual[name]
+        if (got.dtype, got.size) != (wanted.dtype, wanted.size):
+            return f"its {name} is {got.dtype} {got.shape}, and its function's is {wanted.dtype} {wanted.shape}"
+        if fault := _fault(got.ravel(), wanted.ravel(), tolerance):
+            return f"its {name} {fault}"
+    return ""
+
+
+def _fault(got: Any, wanted: Any, tolerance: float) -> str:
+    if np.array_equal(got, wanted):
+        return ""
+    if wanted.dtype.kind != "f":
+        wrong = np.count_nonzero(got != wanted)
+        allowed = tolerance * wanted.size if tolerance == LOOSE else 0  # a rounding may tip an index
+        return f"differs from its function's in {wrong} of {wanted.size} values" if wrong > allowed else ""
+    finite = np.isfinite(wanted)
+    if not np.isfinite(got[finite]).all():
+        return "holds NaN or infinity where its function's does not"
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return "lacks a NaN or infinity that its function's has"
+    if not finite.any():
+        return ""
+    if wanted.dtype == np.float16:
+        tolerance = max(tolerance, _HALF_STEP)
+    right = wanted[finite].astype(np.float64)
+    error, size = np.abs(got[finite] - right), np.sqrt(np.mean(right**2))
+    # Counted up to 1, large values elsewhere cannot excuse a wrong small one.
+    wrong = error > tolerance * (np.abs(right) + (size if tolerance == LOOSE else min(size, 1)))
+    return f"is up to {error.max():.3g} away from its function's, in {wrong.sum()} values" if wrong.any() else ""

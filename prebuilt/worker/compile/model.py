@@ -1,0 +1,87 @@
+"""An ONNX model as the function that openpilot's runtime calls."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tinygrad import Device, Tensor, dtypes
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.tasks.compiling import StagedModel
+from prebuilt.onnx import onnx_graph, onnx_tensors
+from prebuilt.worker import compat
+from prebuilt.worker.check import onnx_checks
+
+CONSTANT = "its output is the same whatever the inputs"
+
+
+class Parts(NamedTuple):
+    """We read the weights: tinygrad builds a graph to read each, which would take a third of a warm compile."""
+
+    skeleton: Path  # the rest of the file
+    weights: dict[str, onnx_tensors.Weight]
+
+
+def parts_of(model: StagedModel) -> Parts | None:
+    """None for a large one: the forks that lower kernels would keep a copy of weights that we had read."""
+    if model.is_large:
+        return None
+    is_kept = getattr(onnx_checks.frontend(), "is_dtype_supported", lambda _: True)  # older ones convert the others
+    floats = [name for name in ("float16", "float32") if is_kept(getattr(dtypes, name))]
+    skeleton = model.source.with_name(f"{os.getpid()}.skeleton")  # beside the external data
+    return Parts(skeleton, onnx_tensors.split(model.source, floats, skeleton))
+
+
+def checked_graph(model: StagedModel) -> onnx_graph.Graph:
+    graph = onnx_checks.check_file(model.source)
+    if onnx_graph.flow(graph, graph.inputs).outputs.isdisjoint(model.outputs):
+        raise PrebuiltError(CONSTANT, "check the model's export")
+    return graph
+
+
+def function_of(model: StagedModel) -> "Function":
+    return Function(model, checked_graph(model), parts_of(model))
+
+
+class Function:
+    def __init__(self, model: StagedModel, graph: onnx_graph.Graph, parts: Parts | None) -> None:
+        warnings.filterwarnings("ignore", message="input .* has mismatch on dtype")
+        self._model, self._graph = model, graph
+        self._runner = runner = onnx_checks.frontend().OnnxRunner(parts.skeleton if parts else model.source)
+        attributes = (value for node in runner.graph_nodes for value in node.opts.values())
+        self.constants = [each for each in (*runner.graph_values.values(), *attributes) if isinstance(each, Tensor)]
+        self.weights = {name: _on_device(weight) for name, weight in parts.weights.items()} if parts else {}
+        runner.graph_values.update(self.weights)
+        for name in self.weights:
+            runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
+
+    def __call__(self, /, **inputs: Any) -> Any:
+        try:
+            outputs = self._runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
+        except Exception as error:
+            onnx_checks.explain(self._graph, error, self._runner, self._cure())
+            raise
+        onnx_checks.check_branches(self._graph, self._runner)
+        results = {name: _result(name, outputs[name]) for name in self._model.outputs}
+        return results if self._model.all_outputs else results[self._model.outputs[0]]
+
+    def _cure(self) -> str:
+        if not (names := ", ".join(self._model.guessed)):
+            return onnx_checks.WITHOUT_NODE
+        guess = f"the free dimensions of {names} were taken as 1, so set input_shapes"
+        return f"{guess}; failing that, {onnx_checks.WITHOUT_NODE}"
+
+
+def _on_device(weight: onnx_tensors.Weight) -> Any:
+    """There from the start, so that a JIT's two calls have one graph, which is scheduled once."""
+    return compat.tensor_with(weight.data, weight.shape, getattr(dtypes, weight.dtype))
+
+
+def _result(name: str, output: Any) -> Any:
+    if not isinstance(output, Tensor) or not output.numel():
+        raise PrebuiltError(
+            f"tinygrad gives no tensor with values for its output {name}", "export the model without it"
+        )
+    # clone: the runtime reads a result's whole buffer, so it may not be a view into a larger one
+    return output.cast("float32").clone()

@@ -1,0 +1,81 @@
+"""Calls the OnnxRunners of a script that has ended, as its saved JITs called them, on inputs of our own."""
+
+import json
+import math
+import os
+import traceback
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tinygrad import Context, Tensor, TinyJit
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.tasks.jits import MEASURED, ModelSamples, Rerun, RunnerMeasured
+from prebuilt.jobs.tasks.measuring import Input, Measured
+from prebuilt.samples import rows
+from prebuilt.storage import typed
+from prebuilt.worker import progress
+from prebuilt.worker.check import measuring, values
+from prebuilt.worker.check.runner import Runner, as_tensors
+from prebuilt.worker.check.second_opinion import Probed
+from prebuilt.worker.inject.jits import forgetting
+from prebuilt.worker.inject.jits.observer import Observer
+from prebuilt.worker.inject.jits.seen import ModelRun
+
+
+def probe(observer: Observer, notes: Path) -> None:
+    """For the default comparison. A saved JIT that is just its model is probed by the replay check, at less cost."""
+    for run in {id(run.runner): run for seen in observer.pickled if not seen.is_model for run in seen.models}.values():
+        try:
+            generator, feed = np.random.default_rng(0), {}
+            for name, (shape, dtype, device) in run.inputs.items():
+                flat = values.other_than(Input(name, shape, math.prod(shape), dtype.fmt, device), None, generator)
+                feed[name] = flat.reshape(shape)
+            forgetting.forget_constants(run.runner)
+            with Context(**run.settings):
+                outputs = run.runner(
+                    {name: Tensor(feed[name], device=run.inputs[name].device or None) for name in feed}
+                )
+                first = next(iter(outputs.values())).cast("float32").numpy()
+        except Exception:  # say, for a size that the script holds constant: then it is not compared
+            traceback.print_exc()
+        else:
+            Probed(run.digest, [feed], [first]).leave_in(notes)
+
+
+def measure(observer: Observer, request_path: Path) -> None:
+    models = typed.parse(Rerun, json.loads(request_path.read_text()), request_path).models
+    runs = {id(run.runner): run for seen in observer.pickled for run in seen.models}
+    for number, run in enumerate(runs.values()):
+        for name in _names_of(run, models):
+            progress.phase(f"running {os.path.basename(name)} on the samples")
+            try:
+                result = RunnerMeasured(name, _measured(run, models[name]))
+            except Exception as error:
+                traceback.print_exc()
+                fault = str(error) if isinstance(error, PrebuiltError) else f"{type(error).__name__}: {error}"
+                result = RunnerMeasured(name, fault=fault)
+            path = request_path.with_name(f"{os.getpid()}-{number}-{list(models).index(name)}{MEASURED}")
+            path.write_text(json.dumps(typed.to_json(result)))
+
+
+def _names_of(run: ModelRun, models: dict[str, ModelSamples]) -> list[str]:
+    """By the file's digest. A model that the script rewrote first is known by its inputs."""
+    same = [name for name, each in models.items() if each.digest == run.digest]
+    return same or [name for name, each in models.items() if each.prepared.inputs.arrays.keys() >= run.inputs.keys()]
+
+
+def _measured(run: ModelRun, samples: ModelSamples) -> Measured:
+    def compute(**inputs: Any) -> dict[str, Any]:
+        given = {name: each.to(run.inputs[name].device or None) for name, each in inputs.items()}
+        outputs = run.runner({name: each.cast(run.inputs[name].dtype) for name, each in given.items()})
+        return {name: output.cast("float32").clone() for name, output in outputs.items()}
+
+    prepared, jit = samples.prepared, TinyJit(compute, prune=True)
+    first = rows.read(*prepared.inputs, 0)
+    forgetting.forget_constants(run.runner)
+    with Context(**run.settings):
+        for _ in range(2):  # the second call captures
+            jit(**as_tensors({name: first[name] for name in run.inputs}, dict.fromkeys(run.inputs, "NPY")))
+        return measuring.over_samples(Runner(jit, samples.outputs.first), prepared, samples.outputs.cuts)

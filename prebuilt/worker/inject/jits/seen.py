@@ -1,0 +1,55 @@
+"""What the observer keeps of a JIT until the script ends."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from prebuilt.jobs.tasks.measuring import Input
+from prebuilt.worker.check import calls, notes
+from prebuilt.worker.inject.jits.bindings import Bindings
+
+Settings = dict[str, Any]  # of tinygrad's context variables
+
+
+class SeenCall(NamedTuple):
+    call: calls.Call
+    inputs: list[bytearray | None]
+    results: dict[str, tuple[str, bytearray]]  # the format and bytes of those that fill a buffer
+
+
+class Fed(NamedTuple):
+    """An input as the script gave it to a model."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    device: str
+
+
+class ModelRun(NamedTuple):
+    runner: Any
+    digest: str  # empty if the model was not read from a file
+    inputs: dict[str, Fed]
+    settings: Settings
+
+
+class Capture(NamedTuple):
+    at: int
+    code: Any
+    inputs: tuple[Input, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class SeenJit:
+    function: Callable[..., Any]
+    bindings: list[Bindings] = dataclasses.field(default_factory=list)  # before each of these two calls
+    first: SeenCall | None = None  # tinygrad makes a JIT's first call without the JIT
+    capture: SeenCall | None = None
+    settings: Settings = dataclasses.field(default_factory=dict)
+    expected: list[calls.Expected] = dataclasses.field(default_factory=list)
+    models: list[ModelRun] = dataclasses.field(default_factory=list)
+    is_model: bool = False  # it takes just one model's inputs, by their names, and returns its first output
+    obstacle: str = ""  # why it cannot be checked
+    captured_at: int = 0  # this and `pickled_at` count the calls of all JITs
+    pickled_at: int = 0
+    picklings: int = 0
+    marks: set[notes.Mark] = dataclasses.field(default_factory=set)

@@ -1,0 +1,99 @@
+"""All that decides a schedule, a kernel or a binary, besides the graph or the source that it is made from.
+
+The cache's folder is named for tinygrad's files, the toolchain and the CPU. This is the rest: what a script can
+change as it runs.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import shutil
+import sys
+from typing import Any
+
+from prebuilt.worker.inject.kernel_cache.describing import Foreign, describe, is_from
+from prebuilt.worker.inject.kernel_cache.patches import Patched, PatchWatch
+from prebuilt.worker.inject.kernel_cache.variables import Variables
+
+# They say what to print, and what to do with a kernel once it is made.
+_IDLE_SETTINGS = ("DEBUG", "CAPTURING", "ALLOW_DEVICE_USAGE", "PARALLEL", "JIT", "JIT_BATCH_SIZE")
+# What a renderer keeps of the last kernel that it rendered.
+_RENDERER_SCRATCH = ("r", "b", "uops", "texs", "wmma_r", "param_idx", "param_sz", "ibo_idx", "img_idx")
+_COMPILER_LIBRARY = re.compile(r"/\S*(?:llvm|comgr|mesa|nvrtc|nvjitlink|opencl)[^/\s]*$", re.IGNORECASE | re.MULTILINE)
+
+
+class Conditions:
+    def __init__(self, helpers: Any, sources: str) -> None:
+        self._helpers, self.watch = helpers, PatchWatch(sources)
+        self.variables = helpers.getenv = Variables(helpers.getenv)
+
+    def setting(self, name: str, default: int = 0) -> Any:
+        variable = self._helpers.ContextVar._cache.get(name)
+        return self._helpers.getenv(name, default) if variable is None else variable.value
+
+    def of_process(self) -> str:
+        settings = {
+            name: variable.value
+            for name, variable in sorted(self._helpers.ContextVar._cache.items())
+            if name not in _IDLE_SETTINGS
+        }
+        default_device = vars(sys.modules["tinygrad.device"].Device).get("DEFAULT")
+        return _digest([self.variables.state(), self.watch.changes(), _described("Context", settings), default_device])
+
+    def of_renderer(self, renderer: Any) -> str:
+        attributes = {key: value for key, value in vars(renderer).items() if key not in _RENDERER_SCRATCH}
+        if (compiler := attributes.pop("compiler", None)) is not None:
+            attributes["compiler"] = type(compiler)
+        return _digest(_described(type(renderer).__name__, [type(renderer), attributes]))
+
+    def of_compiler(self, compiler: Any) -> str:
+        """Of the Context, only what the compiler's module imports: a binary serves all the others."""
+        kind = type(compiler)
+        # The others are handles into a library, or a device.
+        attributes = {key: value for key, value in vars(compiler).items() if _is_data_or_code(value)}
+        settings = {
+            name: value.value
+            for name, value in vars(sys.modules[kind.__module__]).items()
+            if isinstance(value, self._helpers.ContextVar) and value.key not in _IDLE_SETTINGS
+        }
+        program = shutil.which(self._helpers.getenv("CC", "clang"))
+        return _digest(
+            [
+                self.variables.state(),
+                self.watch.changes(),
+                _described(kind.__name__, [kind, attributes, settings]),
+                _file_identity(program) if "Clang" in kind.__name__ and program else _libraries(kind.__name__),
+            ]
+        )
+
+
+def _is_data_or_code(value: Any) -> bool:
+    if callable(value):
+        return not is_from("prebuilt", value) and not is_from("ctypes", value)
+    return isinstance(value, str | bytes | int | float | list | tuple | dict)
+
+
+def _described(name: str, value: Any) -> str:
+    try:
+        return describe(value)
+    except Foreign:
+        raise Patched(name) from None
+
+
+@functools.cache
+def _libraries(compiler_class: str) -> list[tuple[str, int, int]]:
+    """The compilers that this process had loaded by the time it used that class. Only Linux tells."""
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", errors="replace") as maps:
+        return [_file_identity(path) for path in sorted(set(_COMPILER_LIBRARY.findall(maps.read())))]
+    return []
+
+
+def _file_identity(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()

@@ -1,0 +1,124 @@
+"""Forks of this process that run tasks for it. A fork has every setting and table as they were when it began."""
+
+import atexit
+import collections
+import contextlib
+import gc
+import os
+import re
+import signal
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Generic, NamedTuple, NoReturn, TypeVar
+
+from prebuilt.worker import cores
+
+Task = TypeVar("Task")
+_MEMORY_OF_A_WORKER = 250 << 20  # with the clang that it starts
+
+
+class Lowered(NamedTuple):
+    data: bytes | None = None  # None if the task failed, or the worker died
+    made: bool = False  # false if another process had done the task
+    busy: bool = False  # another process is doing it
+
+
+class Pool(Generic[Task]):
+    def __init__(self, prepare: Callable[[], None], perform: Callable[[Task, bool], Lowered]) -> None:
+        """Both are called in a worker. `perform` is told whether to wait for a task that is busy elsewhere."""
+        self._prepare, self._perform = prepare, perform
+        self._pids: dict[Connection, int] = {}
+        atexit.register(self.stop)
+        os.register_at_fork(after_in_child=self._disown)
+
+    def __len__(self) -> int:
+        return len(self._pids)
+
+    def run(self, tasks: Sequence[Task], width: Callable[[], int]) -> Iterator[tuple[Task, Lowered]]:
+        """Each task with its reply, as they finish. `width` says how many may run at once just now."""
+        queue = collections.deque((task, False) for task in tasks)
+        running: dict[Connection, Task] = {}
+        try:
+            while queue or running:
+                while queue and len(running) < width():
+                    try:
+                        worker = next((each for each in self._pids if each not in running), None) or self._start()
+                    except (OSError, RuntimeError):  # no processes or memory left, or Python 3.12 is exiting
+                        if running:
+                            break
+                        return
+                    running[worker] = queue[0][0]
+                    with contextlib.suppress(OSError):  # a dead worker shows below
+                        worker.send(queue.popleft())
+                for worker in [each for each in wait(list(running)) if isinstance(each, Connection)]:
+                    reply, task = self._receive(worker), running.pop(worker)
+                    if reply.busy:
+                        queue.append((task, True))
+                    else:
+                        yield task, reply
+        finally:
+            if running:
+                self.stop()  # else a late reply would be taken for the next task's
+
+    def stop(self) -> None:
+        for worker in list(self._pids):
+            self._end(worker)
+
+    def _receive(self, worker: Connection) -> Lowered:
+        try:
+            return Lowered(*worker.recv())
+        except (EOFError, OSError):
+            self._end(worker)
+            return Lowered()
+
+    def _end(self, worker: Connection) -> None:
+        pid = self._pids.pop(worker)
+        worker.close()
+        with contextlib.suppress(ChildProcessError):  # the script may have reaped it
+            if os.waitpid(pid, os.WNOHANG) == (0, 0):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+    def _disown(self) -> None:
+        for worker in self._pids:
+            worker.close()
+        self._pids.clear()
+
+    def _start(self) -> Connection:
+        ours, theirs = Pipe()
+        with warnings.catch_warnings(action="ignore"):  # of threads: a worker uses nothing of theirs
+            pid = os.fork()
+        if not pid:
+            ours.close()
+            self._serve(theirs)
+        theirs.close()
+        self._pids[ours] = pid
+        return ours
+
+    def _serve(self, parent: Connection) -> NoReturn:
+        """Never returns or collects: the finalisers of the parent's objects would free its GPU memory."""
+        try:
+            gc.freeze()
+            gc.disable()
+            _let_go_of_files(keep=parent.fileno())
+            self._prepare()
+            while True:
+                parent.send(tuple(self._perform(*parent.recv())))
+        finally:
+            os._exit(0)
+
+
+def _let_go_of_files(keep: int) -> None:
+    """A worker must not keep a script's pipe open or its GPU locked. It is silent: the parent redoes a failure."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/dev/fd"))} - {keep, nothing}:
+        os.dup2(nothing, descriptor)  # not closed, or the number would be given to another file
+
+
+def limit(wanted: int, started: int, meminfo: str = "/proc/meminfo") -> int:
+    """One worker is always allowed, and new ones may take half of the free memory. Only Linux says what is free."""
+    with contextlib.suppress(FileNotFoundError), open(meminfo) as file:
+        if free := re.search(r"MemAvailable: *(\d+) kB", file.read()):
+            wanted = min(wanted, started + int(free[1]) * 1024 // 2 // _MEMORY_OF_A_WORKER)
+    return max(1, min(wanted, cores.available()))

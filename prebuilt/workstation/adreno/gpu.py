@@ -1,0 +1,115 @@
+"""Runs each launch: on the emulator, or as a twin where the emulator does not know how."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.jobs.tasks.adreno import How, KernelRun
+from prebuilt.worker import compat
+from prebuilt.workstation.adreno import opencl, placeholders
+from prebuilt.workstation.adreno.emulator.listing import INSTRUCTION_BYTES, Unknown
+from prebuilt.workstation.adreno.emulator.machine import Translation
+from prebuilt.workstation.adreno.emulator.translate import Undecodable
+from prebuilt.workstation.adreno.launch import Block, Launch, Triple, decode
+from prebuilt.workstation.adreno.memory import Memory
+from prebuilt.workstation.adreno.twins import NoTwin, Twin
+
+_MOST_COMPILERS = 4
+
+
+class LoadedKernel(NamedTuple):
+    kernel: compat.Kernel
+    program: Any  # tinygrad's QCOMProgram
+
+
+class Gpu:
+    def __init__(self, mesa: str | None, tell: Callable[[KernelRun], None]) -> None:
+        """`tell` hears of each kernel once."""
+        self.mesa, self.tell, self.memory = mesa, tell, Memory()
+        self.loaded: dict[int, LoadedKernel] = {}
+        self.untranslated: list[LoadedKernel] = []
+        self.translations: dict[bytes, Callable[[], Translation]] = {}
+        self.twins: dict[int, Twin] = {}
+        self.runs: set[KernelRun] = set()
+        self.is_idle = False  # then a launch is checked, and not run
+        self.compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
+
+    def register(self, kernel: compat.Kernel, program: Any) -> None:
+        """The program is held for good, so its address is never another's."""
+        if (address := int(program.lib_gpu.va_addr)) not in self.loaded:
+            self.loaded[address] = LoadedKernel(kernel, program)
+            self.untranslated.append(self.loaded[address])
+
+    def launch(self, registers: Mapping[int, int], code: Block, constants: Block, groups: Triple | None) -> None:
+        kernel, program = self.loaded[code.address]
+        try:
+            launch = decode(registers, code, constants, groups, self.memory)
+            if math.prod(launch.group_size) > program.max_threads:
+                raise PrebuiltError(f"its work group {launch.group_size} is over its limit, {program.max_threads}")
+            if bytes(getattr(program, "imm_vals", b"")) not in launch.constants:
+                raise PrebuiltError(
+                    "this tinygrad never loads the constants of Mesa's kernels, so a device would compute wrongly too",
+                    "qcom-ir3 needs the tinygrad of openpilot 0.11.1, or a later one",
+                )
+            if not self.is_idle:
+                self.run(launch)
+        except NoTwin as refusal:
+            self._note(KernelRun(kernel.name, How.IMPOSSIBLE, str(refusal)))
+            raise PrebuiltError(f"the kernel {kernel.name} cannot run here: {refusal}", "use a device") from None
+        except PrebuiltError as error:
+            cure = error.cure or "compile it again, and if it still fails try it on a device"
+            raise PrebuiltError(f"the kernel {kernel.name} failed: {error.cause}", cure) from None
+
+    def run(self, launch: Launch) -> None:
+        kernel = self.loaded[launch.code_address].kernel
+        if placeholders.is_placeholder(kernel.binary):
+            self.run_twin(launch)
+            return
+        try:
+            self.emulate(launch)
+            self._note(KernelRun(kernel.name, How.EMULATED))
+        except Unknown as unknown:
+            if isinstance(unknown, Undecodable) and not opencl.is_opencl(kernel.source):
+                raise PrebuiltError(f"{unknown}, is not one that Mesa could have written") from None
+            self.run_twin(launch)
+            self._note(KernelRun(kernel.name, How.TWIN, f"the emulator does not know {unknown}"))
+
+    def emulate(self, launch: Launch) -> None:
+        if not self.mesa:
+            raise Unknown("any instruction without Mesa, which the qcom extra brings")
+        # tinygrad loads many kernels before it runs the first, so clang can work ahead.
+        for kernel, program in self.untranslated:
+            if not placeholders.is_placeholder(kernel.binary):
+                self._translation(bytes(program.image), self.mesa)
+        self.untranslated.clear()
+        translation = self._translation(launch.code, self.mesa)()
+        is_mesas = not opencl.is_opencl(self.loaded[launch.code_address].kernel.source)
+        if is_mesas and translation.needs.reads_half_constants and not launch.demotes_constants:
+            raise Unknown("what Mesa's half constants are without constant demotion, which this tinygrad leaves off")
+        translation.run(launch, self.memory)
+
+    def run_twin(self, launch: Launch) -> None:
+        if launch.code_address not in self.twins:
+            self.twins[launch.code_address] = Twin(*self.loaded[launch.code_address])
+        self.twins[launch.code_address].run(launch)
+
+    def _note(self, run: KernelRun) -> None:
+        if run not in self.runs:
+            self.runs.add(run)
+            self.tell(run)
+
+    def _translation(self, padded: bytes, mesa: str) -> Callable[[], Translation]:
+        """Starts it, and returns the call that waits for it."""
+        length = len(padded.rstrip(b"\0")) or 1
+        code = padded[: length + -length % INSTRUCTION_BYTES]
+        if code not in self.translations:
+            translate = functools.partial(Translation, code, mesa)
+            try:
+                self.translations[code] = self.compilers.submit(translate).result
+            except RuntimeError:  # Python is exiting, which is when a script's plain functions are run
+                self.translations[code] = functools.cache(translate)
+        return self.translations[code]

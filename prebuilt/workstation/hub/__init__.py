@@ -1,0 +1,1 @@
+"""INT8 models and Qualcomm AI Hub."""

@@ -1,0 +1,167 @@
+"""Runs a job on another machine, and checks its outputs into the stage here."""
+
+import os
+import urllib.parse
+from collections.abc import Callable
+from pathlib import Path
+
+from prebuilt import machine
+from prebuilt.build.executor import Local
+from prebuilt.console import Console
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.inputs.observed import follow
+from prebuilt.jobs import observing
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks.jits import Measurement, Rerun
+from prebuilt.jobs.tasks.measuring import Measured
+from prebuilt.kinds import Spec
+from prebuilt.records import flags
+from prebuilt.records.built import Built
+from prebuilt.storage import cache, typed
+from prebuilt.storage.documents import Json
+from prebuilt.storage.urls import redacted
+from prebuilt.workstation.remote import needs, pool, ssh
+from prebuilt.workstation.remote.bundle import Bundle
+from prebuilt.workstation.remote.conversation import Channel, Conversation
+from prebuilt.workstation.remote.requests import SIGHTINGS, Answer, Request, Work
+
+_TELLING_LINES = 10  # at the end of a failed job's log
+
+
+def _parse(url: str) -> tuple[urllib.parse.SplitResult, dict[str, str]]:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        settings = dict(urllib.parse.parse_qsl(parts.query))
+        is_known = parts.scheme in ("ssh", "dask", "dask+tls") and settings.keys() <= {"python", "cache"}
+        if is_known and parts.hostname and parts.port != 0 and not parts.path.strip("/"):
+            return parts, settings
+    except ValueError:
+        pass
+    raise UsageError(f"{redacted(url)} is no place to build", "write ssh://user@host[:port] or dask://scheduler:port")
+
+
+def _send(
+    url: str,
+    kinds: list[str],
+    request: Request,
+    bundle: Bundle,
+    outputs: dict[str, Path],
+    console: Console,
+    on_message: Callable[[Json], None],
+) -> Answer:
+    parts, settings = _parse(url)
+
+    def talk(channel: Channel) -> Json:
+        conversation = Conversation(channel, console.tick, on_message)
+        return conversation.run(typed.to_json(request), bundle, settings.get("cache"), outputs)
+
+    try:
+        if parts.scheme == "ssh":
+            answer = ssh.run(parts, settings.get("python"), talk)
+        else:
+            answer = pool.run(parts, kinds, talk, console.tick, console.say)
+        return typed.parse(Answer, answer, "its answer")
+    except PrebuiltError as error:
+        raise PrebuiltError(f"on {parts.hostname}: {error.cause}", error.cure) from None
+
+
+class Remote:
+    """A job without tinygrad stays here: it has no device to go to."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    @property
+    def _host(self) -> str:
+        return str(_parse(self.url)[0].hostname)
+
+    def absent_gpu(self, job: Job) -> str:
+        return ""  # the far side says
+
+    def compile(self, job: Job, spec: Spec) -> Built:
+        outputs = {name: job.stage.out / name for name in spec.outputs}
+        if not (built := self._ask(job, outputs, None).built):
+            return Local().compile(job, spec)
+        for path in outputs.values():
+            job.require_output(path, f"the job on {self._host}")
+        return built
+
+    def measure(self, job: Job, request: Measurement) -> Measured:
+        return self._ask(job, {}, request).measured or Local().measure(job, request)
+
+    def _ask(self, job: Job, outputs: dict[str, Path], measure: Measurement | None) -> Answer:
+        if not job.package:
+            return Answer()
+        bundle, near = Bundle(), job.declaration
+        if measure:
+            measure = bundle.add_trial(measure, near.outputs)
+        runs_scripts = not measure or isinstance(measure, Rerun)
+        far = bundle.add_tree(near, job.recipe, job.package, inputs=runs_scripts)
+        if runs_scripts:
+            bundle.add_names(near, far, needs.at_first(job))
+        request = Request(Work(far, job.recipe, machine.cpu(), measure, tuple(job.invocation.variables)))
+        summary = job.stage.path / observing.SIGHTINGS
+        while True:
+            log: list[str] = []
+            summary.unlink(missing_ok=True)
+            outcome: Answer | PrebuiltError
+            try:
+                outcome = self._attempt(job, request, bundle, outputs | {SIGHTINGS: summary}, log)
+            except PrebuiltError as error:
+                outcome = error
+            seen = observing.sightings_of(job)
+            lacked = bundle.add_names(near, far, needs.asked_for(job, seen))
+            if not lacked and isinstance(outcome, PrebuiltError) and summary.exists():
+                lacked = bundle.add_names(near, far, needs.named_in(log[-_TELLING_LINES:], far.root))
+            if not lacked:
+                break
+            job.console.say(f"{job.name}: it also needs {', '.join(lacked[:3])}, so it runs again")
+        if isinstance(outcome, PrebuiltError):
+            raise outcome
+        edited = (name for name in seen.read if bundle.has_changed(far.path(follow(near.root, name)[0])))
+        seen._replace(changed=(*seen.changed, *edited)).save(job)
+        return outcome
+
+    def _attempt(
+        self, job: Job, request: Request, bundle: Bundle, outputs: dict[str, Path], lines: list[str]
+    ) -> Answer:
+        """The far side's log is added to `lines`."""
+        declaration, console = job.declaration, job.console
+        target = flags.target(declaration.flags)
+        kinds = ["QCOM", "CPU"] if target == flags.IR3 else [target or "CPU"]
+        log = Path(cache.writable_folder(), "logs", f"{declaration.name}-remote-{os.urandom(4).hex()}.log")
+        log.parent.mkdir(exist_ok=True)
+
+        def show(message: Json) -> None:
+            if "log" in message:
+                lines.append(message["log"])
+                with log.open("a", errors="replace") as file:
+                    print(message["log"], file=file)
+            elif "say" in message:
+                console.say(message["say"])
+            elif "phase" in message:
+                console.phase(job.name, message["phase"])
+            elif "missing" in message:
+                count, size = len(message["missing"]), message["bytes"] / 1e6
+                console.say(f"{job.name}: sending {count} of {len(bundle.paths)} files, {size:.1f} MB")
+
+        console.phase(job.name, f"reaching {self._host}")
+        try:
+            answer = _send(self.url, kinds, request, bundle, outputs, console, show)
+        except PrebuiltError as error:
+            raise PrebuiltError(f"{error}\nIts log is copied to {log}" if log.exists() else str(error)) from None
+        if answer.declined:
+            console.say(f"{job.name}: not on {self._host}, but here: {answer.declined}")
+        return answer
+
+
+def describe(url: str) -> str:
+    answer = _send(url, [], Request(), Bundle(), {}, Console(quiet=True), lambda _: None)
+    assert answer.machine
+    python, numpy, clang, gpus = answer.machine
+    if not numpy:
+        raise PrebuiltError(f"{redacted(url)} has Python {python} without numpy", "install it, or add ?python=PATH")
+    slots = (f"{count} {kind} slots" for kind, count in (answer.slots or {}).items())
+    return "; ".join(
+        [f"Python {python}", f"numpy {numpy}", clang or "no clang", f"GPU: {', '.join(gpus) or 'none'}", *slots]
+    )

@@ -1,0 +1,78 @@
+"""A job over the system's OpenSSH, with the user's own configuration."""
+
+import contextlib
+import os
+import select
+import shlex
+import shutil
+import subprocess
+import tempfile
+import urllib.parse
+from collections.abc import Callable
+
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.storage.documents import Json
+from prebuilt.workstation.remote import agent
+from prebuilt.workstation.remote.conversation import Channel, LinkLost
+
+# A comma device keeps numpy in this environment, which a shell that is not a login shell may not select.
+_FIND_PYTHON = 'p=/usr/local/venv/bin/python3; [ -x "$p" ] || p=python3; exec "$p" -c "$0"'
+
+
+class _Pipes:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin and process.stdout
+        self.sink, self.source = process.stdin, process.stdout
+
+    def read(self) -> bytes | None:
+        return os.read(self.source.fileno(), 1 << 18) if select.select([self.source], [], [], 0.05)[0] else None
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[self.sink.write(view) :]
+
+
+def _command(url: urllib.parse.SplitResult, python: str | None) -> list[str]:
+    program = shlex.split(os.environ.get("PREBUILT_SSH", "ssh"))
+    if not program or not shutil.which(program[0]):
+        raise PrebuiltError("ssh is not installed", "install OpenSSH's client")
+    if url.password:
+        raise UsageError("a password in the address is not used", "set up a key for ssh")
+    # Batch mode never asks, so an unknown host key is refused. The far shell sees no name of any file.
+    options = [
+        "-T",
+        "-e",
+        "none",
+        *(f"-o{each}" for each in ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=10")),
+    ]
+    options += ["-p", str(url.port)] if url.port else []
+    options += ["-l", urllib.parse.unquote(url.username)] if url.username else []
+    far = [python, "-c", agent.BOOT] if python else ["sh", "-c", _FIND_PYTHON, agent.BOOT]
+    return [*program, *options, "--", str(url.hostname), shlex.join(far)]
+
+
+def run(url: urllib.parse.SplitResult, python: str | None, talk: Callable[[Channel], Json]) -> Json:
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(_command(url, python), bufsize=0, stdin=pipe, stdout=pipe, stderr=errors) as process,
+    ):
+        pipes = _Pipes(process)
+        try:
+            return talk(pipes)
+        except LinkLost:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(2)
+            errors.seek(0)
+            said = " ".join(errors.read().decode(errors="replace").splitlines()[-2:]) or "it closed the connection"
+            raise PrebuiltError(
+                f"the link failed: {said}\ncheck that `ssh {url.hostname}` logs in without a question, "
+                "and finds Python 3.11 or later; then run this again"
+            ) from None
+        finally:
+            pipes.sink.close()  # the agent ends the job, and tidies up
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()

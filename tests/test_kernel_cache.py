@@ -1,0 +1,293 @@
+"""The kernel cache under a host's own script: whatever the script changes, it gets the kernels that it would alone."""
+
+import pickle
+import re
+
+import pytest
+from tinygrad import UOp, dtypes
+
+from prebuilt.loading import toolchain
+from prebuilt.worker import cores
+from prebuilt.worker.inject.kernel_cache import graphs, pool
+
+# compile.py OUTPUT CHANGE: two JITs, with the change made between them. It saves their kernels' text and code.
+SCRIPT = """
+import os, pickle, sys
+import numpy as np
+from tinygrad import Context, Device, Tensor, TinyJit, helpers
+from tinygrad.codegen.opt import heuristic
+from tinygrad.renderer.cstyle import ClangRenderer
+from tinygrad.uop.ops import Ops
+
+def captured(function, shape):
+    jit = TinyJit(lambda x: function(x).realize())
+    for _ in range(2):
+        jit(Tensor(np.ones(shape, np.float32)).realize())
+    return jit
+
+def kernels(jit):
+    if hasattr(jit.captured, "jit_cache"):
+        return [(each.prg.p.src, getattr(each.prg, "lib", None) or each.prg.p.lib) for each in jit.captured.jit_cache]
+    return [(uop.src[-2].arg, uop.src[-1].arg) for uop in jit.captured.linear.toposort() if uop.op is Ops.PROGRAM]
+
+early, late = (sys.argv[2] + "|").split("|")[:2]
+exec(early)
+first = captured(lambda x: x + 1, (16,))
+exec(late)
+second = captured(lambda x: ((x * 3).sqrt().contiguous() + x.flip(0)).sum(), (256, 256))
+with open(sys.argv[1], "wb") as file:
+    pickle.dump((kernels(first) + kernels(second), pickle.dumps(second)), file)
+if "prebuilt.worker.inject.kernel_cache" in sys.modules:
+    with open(os.path.join(os.environ["HOME"], "lowered"), "a") as file:
+        print(sys.modules["prebuilt.worker.inject.kernel_cache"].count(), file=file)
+"""
+RULE = "env.PrebuiltCommand('models/%s.pkl', 'compile.py', %r)"
+
+# Python to run before the first JIT and, after a bar, between the two.
+KEYED = {
+    "a Context that decides kernels": "|Context(NOOPT=1).__enter__()",
+    "a Context that decides the schedule": "|Context(SPLIT_REDUCEOP=0).__enter__()",
+    "a variable set after the import": "os.environ['EXPAND_SSA'] = '1'",
+    "a variable that is read, then removed": "os.environ['EXPAND_SSA'] = '1'|del os.environ['EXPAND_SSA']",
+    "a variable that is read again": "|os.environ['EXPAND_SSA'] = '1'; helpers.getenv.cache_clear()",
+    "a class's attribute": "|ClangRenderer.supports_float4 = False",
+    "a renderer's attribute": "|Device.default.renderer.supports_float4 = False",
+    "a list that starts empty": "|ClangRenderer.extra_args.append('int unused')",
+    "a compiler's arguments": "|Device.default.compiler.args.append('-O0')",
+}
+PATCHES = {
+    "a function": "|heuristic.hand_coded_optimizations = lambda kernel: kernel",
+    "a function's code": "|heuristic.hand_coded_optimizations.__code__ = (lambda kernel: kernel).__code__",
+    "a table's entry": "|ClangRenderer.code_for_op[Ops.MUL] = lambda a, b, _: f'({b}*{a})'",
+    "a rewrite rule": "|ClangRenderer.string_rewrite.pdict[Ops.MUL].insert(0, [0, lambda u, r: f'({r[u.src[1]]}*{r[u.src[0]]})', set()])",  # noqa: E501
+    "the compiler": "|kind = type(Device.default.compiler); was = kind.compile; "
+    "kind.compile = lambda self, text: was(self, text.replace('3.0f', '4.0f'))",
+}
+CHANGES = KEYED | PATCHES
+QUICK = ("a variable set after the import", "a function")
+
+
+def declare(tree, **changes):
+    tree.write("compile.py", SCRIPT)
+    commands = {name: f'python3 $SOURCE $TARGET "{change}"' for name, change in changes.items()}
+    tree.declare(*(RULE % (name, command) for name, command in commands.items()))
+
+
+def kernels(path):
+    """Before 0.14 a script alone numbers kernels of one name, in their text and in their code."""
+    with path.open("rb") as file:
+        return [(re.sub(r"(?<=\d)n\d+\b", "", source), binary) for source, binary in pickle.load(file)[0]]
+
+
+def alone(tree, change):
+    clang = toolchain.find_clang(tree.variables["PATH"], str(tree.home / "cache")).path
+    plain = {"DEV": "CPU", "CC": clang, "PARALLEL": "0", "CACHELEVEL": "0"}
+    if (tree / "tinygrad_repo").exists():
+        plain["PYTHONPATH"] = "tinygrad_repo"
+    tree.run(tree.python, "compile.py", tree.home / "alone.pkl", change, **plain)
+    return kernels(tree.home / "alone.pkl")
+
+
+def lowered(tree):
+    """By each run of the script since the last call."""
+    counts = list(map(int, (tree.home / "lowered").read_text().split()))
+    (tree.home / "lowered").unlink()
+    return counts
+
+
+def cold(tree):
+    return {"PREBUILT_CACHE": str(tree.home / "cold")}
+
+
+@pytest.fixture(scope="module")
+def unchanged(new_tree):
+    """Fills the cache that all trees share."""
+    tree = new_tree()
+    declare(tree, m="")
+    tree.scons("-j2")
+    return kernels(tree / "models/m.pkl")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CHANGES]
+)
+def test_a_script_that_changes_tinygrad_gets_the_kernels_that_it_would_alone(tree, unchanged, name):
+    declare(tree, m=CHANGES[name])
+    output = tree.scons("-j2")
+    assert kernels(tree / "models/m.pkl") == alone(tree, CHANGES[name]) != unchanged
+    assert ("so kernels are lowered afresh" in output) == (name in PATCHES)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "helpers.fetch_fw = lambda *_: b''; Tensor.relu = lambda x: x; Context(DEBUG=1).__enter__()",
+        "import itertools, tinygrad; tinygrad.UOp.unique_num = itertools.count(10**12)",
+    ],
+)
+@pytest.mark.slow
+def test_a_change_that_cannot_reach_a_kernel_keeps_the_cache(tree, unchanged, change):
+    declare(tree, m=change)
+    tree.scons()
+    assert lowered(tree) == [0]
+    assert kernels(tree / "models/m.pkl") == unchanged
+
+
+@pytest.mark.slow
+def test_a_variable_set_after_tinygrad_has_read_it_changes_nothing_as_alone(tree, unchanged):
+    declare(tree, m="|os.environ['EXPAND_SSA'] = '1'")
+    tree.scons()
+    assert kernels(tree / "models/m.pkl") == alone(tree, "|os.environ['EXPAND_SSA'] = '1'") == unchanged
+
+
+@pytest.mark.slow
+def test_a_renderer_that_is_changed_and_changed_back_gives_its_own_kernels_again(tree, unchanged):
+    renderer = "Device.default.renderer.supports_float4"
+    declare(tree, m=f"|{renderer} = False; captured(lambda x: x - 1, (16,)); del {renderer}")
+    tree.scons("-j2", **cold(tree))
+    assert kernels(tree / "models/m.pkl") == unchanged
+
+
+@pytest.mark.slow
+def test_a_patch_leaves_nothing_in_the_cache(tree, unchanged):
+    declare(tree, m=PATCHES["the compiler"])
+    tree.scons(**cold(tree))
+    declare(tree, m="")
+    tree.scons(**cold(tree))
+    assert kernels(tree / "models/m.pkl") == unchanged
+
+
+@pytest.mark.slow
+def test_a_tinygrad_that_is_edited_during_a_build_leaves_nothing_in_the_cache(tree, unchanged):
+    tree.real_tinygrad()
+    declare(tree, m="")
+    renderer = tree / "tinygrad_repo/tinygrad/renderer/cstyle.py"
+    original = renderer.read_text()
+    tree.write("compile.py", f"open({str(renderer)!r}, 'a').write('ClangRenderer.supports_float4 = False')\n{SCRIPT}")
+    assert "tinygrad.renderer.cstyle has been changed" in tree.scons(status=2, **cold(tree))
+    renderer.write_text(original)
+    declare(tree, m="")
+    tree.scons(**cold(tree))
+    assert kernels(tree / "models/m.pkl") == unchanged
+
+
+def rebuilds_are_equal(tree):
+    declare(tree, m="")
+    tree.scons("-j2", **cold(tree))
+    first, (all_of_them,) = tree.state(), lowered(tree)
+    tree.scons("--prebuilt=force", **cold(tree))
+    assert (tree.state(), lowered(tree)) == (first, [0])
+    for entry in sorted((tree.home / "cold/kernels").glob("*/*"))[::2]:
+        entry.write_bytes(entry.read_bytes()[:-1] + b"!")
+    tree.scons("--prebuilt=force", "-j1", **cold(tree))
+    assert tree.state() == first
+    lowered(tree)
+    return all_of_them
+
+
+@pytest.mark.slow
+def test_a_scripts_pickle_has_the_same_bytes_from_a_cold_a_warm_and_a_half_rotten_cache(tree):
+    assert rebuilds_are_equal(tree) > 0
+
+
+@pytest.mark.slow
+def test_rules_that_run_together_lower_each_kernel_once(new_tree):
+    """The CPU's own kernels are not counted, since the replay's process may get to them first."""
+    one, two = new_tree(), new_tree()
+    opened = (
+        "Device.default.synchronize(); sys.modules['prebuilt.worker.inject.kernel_cache']._maker().kernels_lowered = 0"
+    )
+    declare(one, m=opened)
+    one.scons(**cold(one))
+    declare(two, left=opened, right=f"{opened}; pass")
+    two.scons("-j2", **cold(two))
+    assert sum(lowered(two)) == sum(lowered(one)) > 0
+    assert kernels(two / "models/left.pkl") == kernels(two / "models/right.pkl") == kernels(one / "models/m.pkl")
+
+
+COUNT_WORKERS = (
+    "import atexit; forks = []; os.register_at_fork(after_in_parent=lambda: forks.append(1)); "
+    "Device.default; Tensor.ones(3).contiguous().realize()|forks.clear(); "
+    "atexit.register(lambda: open(os.path.expanduser('~/forks'), 'w').write(str(len(forks))))"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(cores.available() < 2, reason="needs two cores")
+@pytest.mark.parametrize(("jobs", "more"), [("-j1", "0"), ("-j2", "1")])
+def test_workers_stay_alive_and_are_no_more_than_the_jobs(tree, jobs, more):
+    declare(tree, m=COUNT_WORKERS)
+    tree.scons(jobs, **cold(tree))
+    assert (tree.home / "forks").read_text() == more
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_costs_only_time(tree, unchanged):
+    declare(tree, m="|os.environ['NEW'] = '1'; os.register_at_fork(after_in_child=lambda: os._exit(9))")
+    tree.scons("-j2")
+    assert kernels(tree / "models/m.pkl") == unchanged
+
+
+@pytest.mark.slow
+def test_a_worker_holds_none_of_the_scripts_pipes_and_prints_nothing_to_its_output(tree):
+    script = """
+        import subprocess
+        from tinygrad import Tensor
+        sorter = subprocess.Popen(["sort"], stdin=subprocess.PIPE)
+        sorter.communicate(str((Tensor([1.0, 2.0]) * 7).tolist()).encode(), timeout=60)
+    """
+    tree.write("compile.py", script)
+    tree.declare("env.PrebuiltCommand('models/m.txt', 'compile.py', 'python3 $SOURCE > $TARGET')")
+    tree.scons(**cold(tree))
+    assert (tree / "models/m.txt").read_text() == "[7.0, 14.0]\n"
+
+
+def test_workers_take_at_most_half_of_the_free_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(cores, "available", lambda: 8)
+
+    def limit(free_megabytes, wanted, started=0):
+        (tmp_path / "meminfo").write_text(f"MemTotal: 3600000 kB\nMemAvailable:   {free_megabytes << 10} kB\n")
+        return pool.limit(wanted, started, str(tmp_path / "meminfo"))
+
+    assert [limit(100, 8), limit(1100, 8), limit(1100, 8, started=2), limit(9000, 3), limit(9000, 64)] == [
+        1,
+        2,
+        4,
+        3,
+        8,
+    ]
+
+
+def test_a_graphs_bytes_tell_apart_what_tinygrads_own_key_does_not():
+    plain = UOp.variable("n", 1, 9) + 1
+    tagged = plain.replace(tag=1)
+    assert plain.key == tagged.key and graphs.encode(plain) != graphs.encode(tagged)
+    assert graphs.decode(graphs.encode((tagged, plain))) == (tagged, plain)
+
+
+class Stranger:
+    pass
+
+
+def test_a_graph_with_a_buffer_or_a_scripts_object_is_not_cached():
+    allocated = UOp.new_buffer("PYTHON", 4, dtypes.float32)
+    assert allocated.buffer.size == 4
+    for graph in (allocated, UOp.sink(arg=Stranger()), UOp.sink(arg=lambda: 1)):
+        with pytest.raises(graphs.Unfit):
+            graphs.encode(graph)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("version", ["0.11.0", "0.12.0", "0.13.0"])
+def test_an_older_tinygrad(tree, version):
+    tree.released_tinygrad(version)
+    assert rebuilds_are_equal(tree) > 0
+    unchanged = kernels(tree / "models/m.pkl")
+    assert unchanged == alone(tree, "")
+    for name in ("a Context that decides kernels", QUICK[0], "a class's attribute", "a table's entry", "the compiler"):
+        declare(tree, m=CHANGES[name])
+        tree.scons("-j2", **cold(tree))
+        assert kernels(tree / "models/m.pkl") == alone(tree, CHANGES[name]) != unchanged, name
+    declare(tree, m=COUNT_WORKERS)
+    tree.scons("-j2", PREBUILT_CACHE=str(tree.home / "colder"))
+    assert int((tree.home / "forks").read_text()) == min(cores.available(), 2) - 1
