@@ -28,6 +28,10 @@ class NotOnnxError(PrebuiltError):
     pass
 
 
+class Misfit(PrebuiltError):
+    """This tinygrad lacks something inside it that we looked for. That says nothing against a pickle."""
+
+
 class IntegrityError(PrebuiltError):
     """What `prebuilt.load` raises for every refusal."""
 

@@ -10,11 +10,11 @@ STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 
 # A script's JITs are observed while its job's scratch folder holds a folder of this name.
 JIT_NOTES = "jits"
-JIT_CALLED = "called"  # in that folder, once there will be something to check
 
-READY = ".ready"  # after the name of the file that a task waits for: it has nothing else left to do
 
 LARGE_MODEL_BYTES = 64 << 20  # beyond this, no time is saved at the price of a second copy in memory
+
+SHORT_DIGEST = 12  # digits, of each of tinygrad's files as a child is told of it
 
 BACKUP = "backup"  # in a stage: the committed files, while a command runs
 

@@ -94,3 +94,33 @@ with tempfile.NamedTemporaryFile() as copy:
     save({"policy": captured(policy, lambda: ((frame(),), {"queue": noise(3)}))})
 """
 )
+
+WITH_BLOCK = """
+import io, pickle, sys
+import numpy as np
+from tinygrad import Tensor, TinyJit
+from tinygrad.device import Buffer
+from tinygrad.uop.ops import Ops
+
+weights = Tensor(np.arange(100, dtype="f")).realize()
+run = TinyJit(lambda x: ((x + weights).contiguous() * 2).realize())
+for _ in range(2):
+    run(x=Tensor(np.ones(100, "f")).realize())
+if "retargetable" in sys.argv:
+    linear = run.captured._linear
+    bare = {uop: uop.replace(src=uop.src[:3]) for uop in linear.toposort() if uop.op is Ops.PROGRAM}
+    run.captured._linear = linear.substitute(bare, enter_calls=True)
+    assert not any(uop.op is Ops.BINARY for uop in run.captured._linear.toposort())
+
+block, opcodes = bytearray(), io.BytesIO()
+class Saver(pickle.Pickler):
+    def persistent_id(self, value):
+        if isinstance(value, Buffer):
+            block.extend(bytes(-len(block) % 256))
+            offset = len(block)
+            block.extend(value.as_memoryview())
+            return value.size, value.dtype, offset
+Saver(opcodes).dump({"run": run})
+with open(sys.argv[1], "wb") as file:
+    file.write(opcodes.tell().to_bytes(8, "little") + opcodes.getvalue() + block)
+"""

@@ -20,7 +20,10 @@ HOST_COMPILER = """
 import pickle, sys
 import numpy as np
 from tinygrad import Device, Tensor, TinyJit
-from tinygrad.nn.onnx import OnnxRunner
+try:
+    from tinygrad.nn.onnx import OnnxRunner
+except ImportError:
+    from tinygrad.frontend.onnx import OnnxRunner
 assert sys.argv[1].startswith("/")
 run = OnnxRunner(sys.argv[1])
 def model(**inputs):
@@ -54,7 +57,8 @@ model = pickle.load(open(sys.argv[1], "rb"))
 inputs = {n: Tensor(a, device=None if "img" in n else "NPY").realize() for n, a in np.load(sys.argv[2]).items()}
 out = model(**inputs)
 out = out if isinstance(out, dict) else {"first": out}
-np.savez(sys.argv[3], **{n: t.contiguous().realize().uop.base.buffer.numpy() for n, t in out.items()})
+whole = lambda t: t.contiguous().realize().uop.base.buffer.numpy() if sys.argv[4:] else t.numpy().ravel()
+np.savez(sys.argv[3], **{n: whole(t) for n, t in out.items()})
 """
 
 
@@ -128,16 +132,26 @@ def clang(tree):
     return toolchain.find_clang(os.environ["PATH"], str(tree.home / "cache")).path
 
 
-def run_pickle(tree, name, inputs, **variables):
+def run_pickle(tree, name, inputs, reads_buffer=True, **variables):
+    """Some daemons read a result's whole buffer, which takes tinygrad's internals."""
     np.savez(tree.home / "inputs.npz", **inputs)
     variables = {"DEV": "CPU", "CC": clang(tree), **variables}
-    tree.run(tree.python, "-c", _RUN, name, tree.home / "inputs.npz", tree.home / "outputs.npz", **variables)
+    tree.run(
+        tree.python,
+        "-c",
+        _RUN,
+        name,
+        tree.home / "inputs.npz",
+        tree.home / "outputs.npz",
+        *["buffer"] * reads_buffer,
+        **variables,
+    )
     return dict(np.load(tree.home / "outputs.npz"))
 
 
-def assert_agrees(tree, stem, inputs, tolerance=1e-4, **variables):
+def assert_agrees(tree, stem, inputs, tolerance=1e-4, pickle=None, **variables):
     session = onnxruntime.InferenceSession(tree / f"{stem}.onnx")
-    actual = run_pickle(tree, f"{stem}_tinygrad.pkl", inputs, **variables)
+    actual = run_pickle(tree, pickle or f"{stem}_tinygrad.pkl", inputs, **variables)
     for values, expected in zip(actual.values(), session.run(None, inputs), strict=False):
         np.testing.assert_allclose(values, expected.ravel(), atol=tolerance, rtol=tolerance)
     return actual

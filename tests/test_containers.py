@@ -5,41 +5,13 @@ import json
 import pickle
 import weakref
 
+import host_scripts
 import pytest
 from tinygrad import dtypes
 
 from prebuilt.loading.unpickling import Loader
 from prebuilt.storage import pickles
 
-SAVE = """
-import io, pickle, sys
-import numpy as np
-from tinygrad import Tensor, TinyJit
-from tinygrad.device import Buffer
-from tinygrad.uop.ops import Ops
-
-weights = Tensor(np.arange(100, dtype="f")).realize()
-run = TinyJit(lambda x: ((x + weights).contiguous() * 2).realize())
-for _ in range(2):
-    run(x=Tensor(np.ones(100, "f")).realize())
-if "retargetable" in sys.argv:
-    linear = run.captured._linear
-    bare = {uop: uop.replace(src=uop.src[:3]) for uop in linear.toposort() if uop.op is Ops.PROGRAM}
-    run.captured._linear = linear.substitute(bare, enter_calls=True)
-    assert not any(uop.op is Ops.BINARY for uop in run.captured._linear.toposort())
-
-block, opcodes = bytearray(), io.BytesIO()
-class Saver(pickle.Pickler):
-    def persistent_id(self, value):
-        if isinstance(value, Buffer):
-            block.extend(bytes(-len(block) % 256))
-            offset = len(block)
-            block.extend(value.as_memoryview())
-            return value.size, value.dtype, offset
-Saver(opcodes).dump({"run": run})
-with open(sys.argv[1], "wb") as file:
-    file.write(opcodes.tell().to_bytes(8, "little") + opcodes.getvalue() + block)
-"""
 DAEMON = """
 import numpy as np, prebuilt
 from tinygrad import Tensor
@@ -81,14 +53,14 @@ def test_other_persistent_ids_are_refused_and_nothing_is_run(tmp_path):
 def test_the_files_bytes_are_let_go_with_no_garbage_collection():
     file = io.BytesIO(with_block([], b""))
     alive = weakref.ref(file)
-    assert Loader(file).ready_to_run() == {"on": "QCOM", "weights": []}
+    assert Loader(file).load() == {"on": "QCOM", "weights": []}
     del file
     assert alive() is None
 
 
 @pytest.mark.parametrize("form", [pytest.param("whole", marks=pytest.mark.slow), "retargetable"])
 def test_it_is_built_verified_inspected_and_loaded(tree, form):
-    tree.write("save.py", SAVE)
+    tree.write("save.py", host_scripts.WITH_BLOCK)
     tree.declare(f"env.PrebuiltCommand('models/m.pkl', 'save.py', 'python3 $SOURCE $TARGET {form}', chunk=True)")
     assert tree.compiled() == ["m"]
     assert "passed the load check" in tree.prebuilt("verify", "--load")

@@ -6,9 +6,10 @@ import re
 import pytest
 from tinygrad import UOp, dtypes
 
+from prebuilt.internals.lowering import graphs
 from prebuilt.loading import toolchain
 from prebuilt.worker import cores
-from prebuilt.worker.inject.kernel_cache import graphs, pool
+from prebuilt.worker.inject.kernel_cache import pool
 
 # compile.py OUTPUT CHANGE: two JITs, with the change made between them. It saves their kernels' text and code.
 SCRIPT = """

@@ -79,10 +79,12 @@ def stored_forms(folder):
 # bfloat16 is widened in Python, since clang 14 lacks that type.
 _READ = """
 import json, sys
+from tinygrad.nn.onnx import OnnxRunner
 from prebuilt.worker.check import onnx_checks
 onnx_checks.check_file(sys.argv[1])
-runner = onnx_checks.frontend().OnnxRunner(sys.argv[1])
-values = lambda t: (t.to("PYTHON").float() if "bf16" in t.dtype.name else t).numpy().ravel().tolist() if t.numel() else []
+runner = OnnxRunner(sys.argv[1])
+widened = lambda t: t.to("PYTHON").float() if "bf16" in t.dtype.name else t
+values = lambda t: widened(t).numpy().ravel().tolist() if t.numel() else []
 print(json.dumps({name: [t.shape, values(t)] for name, t in runner.graph_values.items() if name}))
 print(json.dumps([node.opts for node in runner.graph_nodes]))
 """

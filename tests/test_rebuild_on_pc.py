@@ -11,13 +11,14 @@ import models
 import numpy as np
 import pytest
 
+from prebuilt.internals.qcom.programs import Donor
 from prebuilt.jobs.standalone import child_for
 from prebuilt.receipts import receipts
 from prebuilt.records import flags
 from prebuilt.records.built import RanOn
 from prebuilt.storage import pickles
 from prebuilt.workstation.adreno import donors, placeholders
-from prebuilt.workstation.adreno.donors import Donor, Donors
+from prebuilt.workstation.adreno.donors import Donors
 
 pytest.importorskip("tinymesa", reason="needs the qcom extra, which has no wheel for this platform")
 

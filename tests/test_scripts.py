@@ -4,7 +4,6 @@ import host_scripts
 import models
 import numpy as np
 import pytest
-import test_containers
 
 from prebuilt.jobs.replaying import holds_jit
 from prebuilt.jobs.tasks.measuring import Input
@@ -47,7 +46,7 @@ def test_a_right_jit_is_recorded_as_replayed(queue):
     ("fault", "message"),
     [
         ("zeroed weight", "its result[0] is up to"),
-        ("frozen input", "its result[0] is up to"),
+        ("frozen input", "it ignores its input gain, which its function uses"),
         ("wrong state update", "its argument 0 is up to"),
         pytest.param("weight zeroed in place", "what it did when it was captured", marks=pytest.mark.slow),
         pytest.param("NaN", "gives nothing but NaN as its result[0]", marks=pytest.mark.slow),
@@ -102,7 +101,7 @@ import os; os._exit(0)
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["compiled", "retargetable"])
 def test_a_pickle_with_persistent_ids_is_replayed(tree, form):
-    declare(tree, test_containers.SAVE, f"python3 $SOURCE $TARGET {form}")
+    declare(tree, host_scripts.WITH_BLOCK, f"python3 $SOURCE $TARGET {form}")
     assert "replayed step.pkl['run']" in tree.scons()
 
 

@@ -9,7 +9,7 @@ import models
 import pytest
 from workspace import PROJECT
 
-FIRST = {"__init__", "errors", "machine", "protocol", "version", "storage", "records", "loading"}
+FIRST = {"__init__", "errors", "machine", "protocol", "version", "storage", "records", "internals", "loading"}
 UPPER = ("build", "commands", "jobs", "onnx", "qualify", "release", "samples", "worker", "workstation")
 LIST_IMPORTS = """
 import atexit, os, sys

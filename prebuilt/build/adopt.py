@@ -4,6 +4,7 @@ import os
 
 from prebuilt import kinds, machine
 from prebuilt.build import pinning, stood_in
+from prebuilt.build.executor import with_misfits
 from prebuilt.console import Console, Interrupted
 from prebuilt.errors import PrebuiltError
 from prebuilt.inputs import onnx
@@ -94,9 +95,11 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
     types = {}
     if isinstance(spec, ModelSpec):
         types = {name: value.dtype for name, value in onnx.read(declaration.path(declaration.onnx)).inputs.items()}
-    is_deviceless = any(each.is_deviceless for each in load_check.check(declaration, found.package, types))
+    loaded = load_check.check(declaration, found.package, Built(input_types=types))
+    is_deviceless = any(each.is_deviceless for each in loaded)
     built = Built(
-        checks=("load",),
+        checks=("load",) if all(each.is_loaded for each in loaded) else (),
+        unchecked={each.path.name: each.shortfall for each in loaded if not each.is_loaded},
         target=declared or actual,
         cpu=machine.cpu() if actual == "CPU" else None,
         input_types=types,
@@ -160,8 +163,10 @@ def _run_against_onnx(job: Job, spec: ModelSpec, found: Assessment, built: Built
             f"it does not compute what {job.declaration.onnx} does: {error.cause}",
             "it may be made from other weights, so compile it with scons",
         ) from None
-    built = built._replace(checks=(*built.checks, *replayed.checks), kernels=replayed.kernels)
-    return stood_in.with_place(built, job)
+    built = built._replace(
+        checks=(*built.checks, *replayed.checks), kernels=replayed.kernels, unchecked=replayed.unchecked
+    )
+    return stood_in.with_place(with_misfits(built, job), job)
 
 
 def refresh(declaration: Declaration, known: Digests, console: Console) -> None:

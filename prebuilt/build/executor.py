@@ -9,6 +9,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.jobs import command_steps, model_steps, observing, rerunning
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks import misfits
 from prebuilt.jobs.tasks.jits import TIME, Measurement, Rerun, Time
 from prebuilt.jobs.tasks.measuring import Measured
 from prebuilt.jobs.tasks.samples import MEASURE
@@ -48,7 +49,7 @@ class Local:
                     ) from None
                 raise
         audit.require_as_declared(job)
-        return stood_in.checked(_with_toolchain(built, job), job)
+        return stood_in.checked(_with_toolchain(with_misfits(built, job), job), job)
 
     def measure(self, job: Job, request: Measurement) -> Measured:
         job.environment.require_clang()
@@ -73,6 +74,17 @@ def _run_steps(spec: Spec, job: Job) -> Built:
     from prebuilt.workstation.hub import steps
 
     return steps.run(spec, job)
+
+
+def with_misfits(built: Built, job: Job) -> Built:
+    """Says what the job did without, and records what that leaves unchecked."""
+    for what, why in misfits.noted(job.stage.path, misfits.Aid).items():
+        job.console.say(f"{job.name}: built without {what}: {why}")
+    unchecked = {**built.unchecked, **job.unknown_containers, **misfits.noted(job.stage.path, misfits.Check)}
+    built = built._replace(unchecked=unchecked)
+    for gap in built.gaps():
+        job.console.say(f"{job.name}: warning: {gap}")
+    return built
 
 
 def _with_toolchain(built: Built, job: Job) -> Built:

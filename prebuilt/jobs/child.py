@@ -1,28 +1,24 @@
 """Runs worker tasks and the host's scripts for one record, with one log, and explains their failures."""
 
 import collections
-import contextlib
-import copy
 import json
 import os
 import re
 import signal
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Generic
 
 from prebuilt.console import Console, Interrupted
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.jobs import process
 from prebuilt.jobs.environment import Environment
 from prebuilt.jobs.tasks import Nothing, Reply, Request, Result, Task
 from prebuilt.jobs.tasks.compiling import PROBE
-from prebuilt.protocol import NOTICE, PHASE, READY
+from prebuilt.protocol import NOTICE, PHASE
 from prebuilt.records import flags
 from prebuilt.storage import typed
 
+KILLED = "it was killed, most likely for want of memory; free some, or build with -j1"
 _TAIL_LINES = 12
 
 
@@ -37,23 +33,6 @@ class ChildFailed(PrebuiltError):
         return f"{self.what} failed: {self.cause}\n{self.details}"
 
 
-class Waiting(Generic[Result]):
-    """A task that was started ahead. It prepares, and then waits until it is needed."""
-
-    def __init__(self, go: Path, running: Future[Result]) -> None:
-        self._go, self._running = go, running
-
-    def is_ready(self) -> bool:
-        return os.path.exists(f"{self._go}{READY}")
-
-    def begin(self) -> None:
-        self._go.touch()
-
-    def result(self) -> Result:
-        self.begin()
-        return self._running.result()
-
-
 class Child:
     def __init__(self, name: str, environment: Environment, cwd: str, scratch: Path, console: Console) -> None:
         self.name, self.environment, self.cwd = name, environment, cwd
@@ -62,8 +41,8 @@ class Child:
         self.log.parent.mkdir(exist_ok=True)
 
         self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-        self._in_traceback = self._cancelled = False
-        self._go = ""
+        self._in_traceback = False
+        self._notices: set[str] = set()
 
     def task(
         self, what: str, task: Task[Request, Result], request: Request, with_flags: flags.Flags | None = None
@@ -73,18 +52,23 @@ class Child:
         request_path.write_text(json.dumps(typed.to_json(request)))
         reply_path.unlink(missing_ok=True)
         worker = [self.environment.python, "-P", "-m", "prebuilt.worker", task.function]
-        self.run(what, [*worker, request_path, reply_path], with_flags)
+        self.run(what, [*worker, request_path, reply_path], with_flags, compiles=task.compiles)
         if not reply_path.exists():
             raise self.failure(what, "it ended without a result")
         reply = typed.parse(Reply, json.loads(reply_path.read_text()), reply_path)
         if reply.crashed:
             raise self.failure(what, reply.cause)
         if reply.cause:
-            raise PrebuiltError(f"{what} failed: {reply.cause}", reply.cure)
+            raise (Misfit if reply.is_misfit else PrebuiltError)(f"{what} failed: {reply.cause}", reply.cure)
         return typed.parse(task.result, reply.value, reply_path)
 
     def run(
-        self, what: str, command: Sequence[str | Path], with_flags: flags.Flags | None = None, ended: str = os.devnull
+        self,
+        what: str,
+        command: Sequence[str | Path],
+        with_flags: flags.Flags | None = None,
+        ended: str = os.devnull,
+        compiles: bool = True,
     ) -> None:
         """The file `ended` is made as the command ends, even if this process has been killed."""
         words = list(map(str, command))
@@ -97,53 +81,18 @@ class Child:
                 self.console.log(line)
                 self._show(line.decode(errors="replace"))
 
-            variables = self.environment.for_child(self.scratch, with_flags, self._go)
-            status = process.run(words, self.cwd, variables, on_line, self._tick, ended)
+            variables = self.environment.for_child(self.scratch, with_flags, compiles)
+            status = process.run(words, self.cwd, variables, on_line, self.console.tick, ended)
         if status:
             raise self.failure(what, self._cause(status))
-
-    def _tick(self) -> None:
-        if self._cancelled:
-            raise Interrupted("cancelled")
-        self.console.tick()
-
-    def pause(self) -> None:
-        """For work that waits beside another's. Raises once that has ended."""
-        self._tick()
-        time.sleep(0.01)
-
-    @contextlib.contextmanager
-    def beside(self, work: Callable[["Child"], Result]) -> Iterator[Future[Result]]:
-        """Do `work` meanwhile, with children of its own. They are stopped when the block ends."""
-        other = copy.copy(self)
-        other._tail = collections.deque(maxlen=_TAIL_LINES)
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                yield pool.submit(work, other)
-            finally:
-                other._cancelled = True
-
-    @contextlib.contextmanager
-    def started(
-        self, what: str, task: Task[Request, Result], request: Request, cue: Path | None = None
-    ) -> Iterator[Waiting[Result]]:
-        """Start a task's process ahead, to hide its start-up: at once, or when the file `cue` appears."""
-        go = self.scratch / f"{task.function}.{os.urandom(4).hex()}.go"
-
-        def start(other: Child) -> Result:
-            while cue and not cue.exists() and not go.exists():
-                other.pause()
-            other._go = str(go)
-            return other.task(what, task, request)
-
-        with self.beside(start) as running:
-            yield Waiting(go, running)
 
     def _show(self, line: str) -> None:
         if line.startswith(PHASE):
             self.console.phase(self.name, line.removeprefix(PHASE))
         elif line.startswith(NOTICE):
-            self.console.say(f"{self.name}: {line.removeprefix(NOTICE)}")
+            if line not in self._notices:  # a step may run twice
+                self._notices.add(line)
+                self.console.say(f"{self.name}: {line.removeprefix(NOTICE)}")
         elif line.startswith("Traceback") or (self._in_traceback and line.startswith(" ")):
             self._in_traceback = True  # its frames stay in the log: its last line says what went wrong
         elif line.strip():
@@ -153,7 +102,7 @@ class Child:
     def _cause(self, status: int) -> str:
         number = -status if status < 0 else status - 128  # a shell reports a signal as 128 + its number
         if number == signal.SIGKILL:
-            return "it was killed, most likely for want of memory; free some, or build with -j1"
+            return KILLED
         if number == signal.SIGFPE:
             return "it divided an integer by zero; if an input decides the divisor, export the model with floats there"
         if number in signal.valid_signals():

@@ -14,19 +14,16 @@ from prebuilt.records.built import Built
 
 def run(spec: CommandSpec, job: Job) -> Built:
     job.console.phase(job.name, "running its command")
-    with (
-        replaying.observing(job) as notes,
-        replaying.started(job, job.stage.out, notes) as replay,
-        replaying.consulting(job, notes) as consult,
-    ):
+    with replaying.observing(job) as notes:
+        replaying.ask_for_probes(job, notes)
         shell.run(job, spec.command, spec.in_place)
         for name in spec.outputs:
             hint = " (it must write to $TARGET, or be declared in_place=True)"
             job.require_output(job.stage.out / name, "its command", hint)
-        replayed = replay()
-        agreed = consult()
+        replayed = replaying.replay(job, job.stage.out, notes)
+        agreed = replaying.consult(job, notes)
     passed = {
-        "outputs whole": True,
+        "outputs whole": not job.unknown_containers,
         REPLAYED: replayed.checked,
         "onnxruntime": replayed.models and all(model.digest in agreed for model in replayed.models),
     }
@@ -39,8 +36,6 @@ def run(spec: CommandSpec, job: Job) -> Built:
     )
     if replayed.checked:
         job.console.say(f"{job.name}: replayed {', '.join(map(str, replayed.checked))}")
-    for note in built.notes():
-        job.console.say(f"{job.name}: warning: {note}")
     return built
 
 

@@ -1,5 +1,6 @@
 """The environment of a child process: an allow-list, the flags, and our start-up hooks."""
 
+import enum
 import json
 import os
 import platform
@@ -8,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from prebuilt import machine
-from prebuilt.errors import missing_extra
+from prebuilt.errors import UsageError, missing_extra
 from prebuilt.jobs.tasks import startup
 from prebuilt.loading import toolchain
+from prebuilt.protocol import SHORT_DIGEST
 from prebuilt.records import flags
 from prebuilt.records.built import Built
 from prebuilt.storage import cache, documents, typed
@@ -23,6 +25,20 @@ _PASSED_ON = (
 _HOOKS = Path(__file__).parent.parent / "worker" / "inject" / "site"
 
 
+class CacheUse(enum.StrEnum):
+    """What a compile does with the kernel cache."""
+
+    READ = "read"  # and write
+    RENEW = "renew"  # only write
+    OFF = "off"
+
+
+def cache_use(is_forced: bool = False) -> CacheUse:
+    if (switch := os.environ.get("PREBUILT_KERNEL_CACHE") or "1") not in ("0", "1"):
+        raise UsageError(f"PREBUILT_KERNEL_CACHE is {switch!r}", "set it to 0 to turn the cache off, or unset it")
+    return CacheUse.OFF if switch == "0" else CacheUse.RENEW if is_forced else CacheUse.READ
+
+
 class Environment:
     def __init__(
         self,
@@ -31,11 +47,12 @@ class Environment:
         tinygrad_files: Mapping[str, str] | None = None,
         import_path: Sequence[str] = (),
         host: Mapping[str, str] | None = None,
+        use: CacheUse | None = None,
     ) -> None:
         """`host` is SCons's ENV; `package` is the tinygrad to import, if any."""
         host = host or {}
         self.flags, self.package, self.cache = compile_flags, package, cache.writable_folder()
-        self.python = sys.executable
+        self.python, self._cache_use, self._kernels = sys.executable, use or cache_use(), ""
         self.target = flags.target(compile_flags) if package else ""
         self.stand_in = self.target.startswith("QCOM") and not machine.has_gpu("QCOM")
         self.variables = {name: value for name in _PASSED_ON if (value := host.get(name) or os.environ.get(name))}
@@ -67,11 +84,10 @@ class Environment:
 
     def _add_kernel_cache(self, tinygrad_files: Mapping[str, str]) -> None:
         scope = [tinygrad_files, self.flags, typed.to_json(self.facts), machine.cpu(), self.stand_in]
-        kernels = os.path.join(self.cache, "kernels", documents.digest(scope)[:32])
+        self._kernels = os.path.join(self.cache, "kernels", documents.digest(scope)[:32])
         sources = (digest for name, digest in tinygrad_files.items() if name.startswith("tinygrad/"))
-        shortened = " ".join(digest[: startup.SHORT_DIGEST] for digest in sources)
-        self.settings = self.settings._replace(kernels=kernels, sources=shortened)
-        self.variables["CACHEDB"] = os.path.join(kernels, "tinygrad.db")
+        shortened = " ".join(digest[:SHORT_DIGEST] for digest in sources)
+        self.settings = self.settings._replace(sources=shortened)
 
     @property
     def runs_on_cpu(self) -> bool:
@@ -83,9 +99,20 @@ class Environment:
         if self.runs_on_cpu and not self.clang:
             raise missing_extra("running kernels on the CPU", "clang, from the system or a wheel", "toolchain")
 
-    def for_child(self, scratch: Path, compile_flags: flags.Flags | None = None, go: str = "") -> dict[str, str]:
-        settings = json.dumps(typed.to_json(self.settings._replace(scratch=str(scratch), go=go)))
-        return self.variables | (self.flags if compile_flags is None else compile_flags) | {startup.VARIABLE: settings}
+    def for_child(self, scratch: Path, with_flags: flags.Flags | None = None, compiles: bool = True) -> dict[str, str]:
+        """A process that does not compile is a check. It is not observed, and tinygrad's own cache starts empty."""
+        own = str(scratch / "kernels")
+        kernels = {CacheUse.READ: (self._kernels,), CacheUse.RENEW: (own, self._kernels), CacheUse.OFF: (own,)}
+        settings = self.settings._replace(
+            scratch=str(scratch),
+            compiles=compiles,
+            caches_kernels=compiles and self._cache_use is not CacheUse.OFF,
+            kernels=kernels[self._cache_use],
+        )
+        ours = {startup.VARIABLE: json.dumps(typed.to_json(settings))}
+        if self.package:
+            ours["CACHEDB"] = os.path.join(settings.kernels[0] if compiles else scratch, "tinygrad.db")
+        return self.variables | (self.flags if with_flags is None else with_flags) | ours
 
 
 def _borrowed_packages() -> list[str]:

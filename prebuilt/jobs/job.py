@@ -13,7 +13,7 @@ from prebuilt.inputs import sample_manifest, scan
 from prebuilt.inputs.declaration import Declaration
 from prebuilt.install.stage import Stage
 from prebuilt.jobs.child import Child
-from prebuilt.jobs.environment import Environment
+from prebuilt.jobs.environment import CacheUse, Environment
 from prebuilt.records import recipe
 from prebuilt.records.recipe import Recipe, Role
 from prebuilt.storage import digests, durable, files, pickles
@@ -25,6 +25,7 @@ class Invocation(NamedTuple):
     variables: Mapping[str, str] = {}  # its ENV
     jobs: int | None = None  # its -j, if one was given
     is_far: bool = False  # then the job works on a copy of the tree
+    cache_use: CacheUse | None = None  # None leaves it to this process's variables
 
 
 class Job:
@@ -40,6 +41,7 @@ class Job:
         self.declaration, self.recipe, self.package = declaration, made_from, package
         self.stage, self.console, self.name = stage, console, declaration.label
         self.invocation = invocation
+        self.unknown_containers: dict[str, str] = {}  # the outputs that are pinned by their bytes alone, and why
         self._targets: dict[digests.Stamp, list[str]] = {}
 
     @functools.cached_property
@@ -47,7 +49,12 @@ class Job:
         declaration, table = self.declaration, self.recipe.get("work_groups")
         import_path = scan.import_path(declaration, self.package)
         environment = Environment(
-            declaration.flags, self.package, recipe.tinygrad_files(self.recipe), import_path, self.invocation.variables
+            declaration.flags,
+            self.package,
+            recipe.tinygrad_files(self.recipe),
+            import_path,
+            self.invocation.variables,
+            self.invocation.cache_use,
         )
         environment.settings = environment.settings._replace(
             work_groups=table and declaration.path(table), jobs=self.invocation.jobs
@@ -99,7 +106,7 @@ class Job:
         return copy
 
     def require_output(self, path: Path, writer: str, hint: str = "") -> Path:
-        """An output exists, is not empty, and if it is a pickle is a whole one. Chunks are joined."""
+        """An output exists, is not empty, and if it is a pickle of a known form is a whole one. Chunks are joined."""
         if not files.exists(path) or not files.size(path):
             raise self._failure(writer, f"it wrote nothing to {path.name}{hint}")
         if (parts := files.parts(path)) != [str(path)]:
@@ -114,8 +121,12 @@ class Job:
     def targets_of(self, pickle: Path) -> list[str]:
         """Of a whole file in the stage. Several checks ask, and it is walked once. Raises BrokenPickle."""
         if (stamp := digests.stamp(str(pickle))) not in self._targets:
-            with pickle.open("rb") as file:
-                self._targets[stamp] = pickles.targets(file)
+            try:
+                with pickle.open("rb") as file:
+                    self._targets[stamp] = pickles.targets(file)
+            except pickles.UnknownContainer as unknown:
+                self._targets[stamp] = []
+                self.unknown_containers[pickle.name] = f"it is not in a container that we know ({unknown})"
         return self._targets[stamp]
 
     def _failure(self, what: str, cause: str) -> PrebuiltError:

@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from prebuilt import kinds, machine
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.inputs import scan
 from prebuilt.inputs.declaration import Declaration
 from prebuilt.jobs.child import Child
 from prebuilt.jobs.standalone import child_for
+from prebuilt.jobs.tasks import misfits
 from prebuilt.jobs.tasks.loading import LOAD_CHECK, LoadCheck
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import flags
+from prebuilt.records.built import Built
 from prebuilt.records.record import Record
 from prebuilt.storage import files, pickles
 from prebuilt.verify.assess import Assessment
@@ -29,8 +31,10 @@ _WITHOUT_GPU = (
 
 class Checked(NamedTuple):
     path: Path
-    is_deviceless: bool
-    fixed_identities: frozenset[str]
+    is_deviceless: bool = False
+    fixed_identities: frozenset[str] = frozenset()
+    shortfall: str = ""  # what the check left out, and why
+    is_loaded: bool = True
 
 
 def flags_to_load(recorded: flags.Flags, target: str) -> flags.Flags:
@@ -86,27 +90,38 @@ def _lacks_usb_gpu(targets: list[str], recorded: flags.Flags) -> bool:
     return bool(_absent(targets)) or (flags.has_own_driver(recorded) and not machine.is_promised("AMD"))
 
 
-def check(declaration: Declaration, package: str | None, input_types: Mapping[str, str]) -> list[Checked]:
+def check(declaration: Declaration, package: str | None, built: Built) -> list[Checked]:
     """Raises unless every pickle loads. A model's inputs must also be those of its metadata."""
     spec, folder = kinds.spec_of(declaration.settings), Path(declaration.folder)
     if isinstance(spec, ModelSpec):
-        requests = [LoadCheck(folder / spec.pickle, folder / spec.metadata, input_types)]
+        requests = [LoadCheck(folder / spec.pickle, folder / spec.metadata, built.input_types)]
     else:
         requests = [LoadCheck(folder / name) for name in spec.outputs if name.endswith(".pkl")]
-    return [_check_one(request, declaration, package) for request in requests]
+    readable = (request for request in requests if request.path.name not in built.unchecked)
+    return [_check_one(request, declaration, package) for request in readable]
 
 
 def _check_one(request: LoadCheck, declaration: Declaration, package: str | None) -> Checked:
     name, targets = request.path.name, targets_of(request.path)
     import_path = scan.import_path(declaration, package)
-    if _lacks_usb_gpu(targets, declaration.flags):
-        request = request._replace(is_deviceless=True)
-        started = child_for(name, flags_to_load(declaration.flags, "AMD"), package, import_path)
-    else:
-        started = _child_with_gpu(name, targets, declaration.flags, package, import_path)
-    with started as child:
-        loaded = child.task(f"the load check of {name}", LOAD_CHECK, request)
-    return Checked(request.path, request.is_deviceless, frozenset(loaded.fixed_identities))
+
+    def load(started: contextlib.AbstractContextManager[Child], shortfall: str = "") -> Checked:
+        """With a shortfall, no device is opened."""
+        with started as child:
+            loaded = child.task(
+                f"the load check of {name}", LOAD_CHECK, request._replace(is_deviceless=bool(shortfall))
+            )
+            left_out = [f"{what}, since {why}" for what, why in misfits.noted(child.scratch, misfits.Check).items()]
+        partly = f"{_PASSED}, but for {'; '.join(left_out)}" if left_out else ""
+        return Checked(request.path, bool(shortfall), frozenset(loaded.fixed_identities), shortfall or partly)
+
+    try:
+        if _lacks_usb_gpu(targets, declaration.flags):
+            return load(child_for(name, flags_to_load(declaration.flags, "AMD"), package, import_path), _WITHOUT_GPU)
+        return load(_child_with_gpu(name, targets, declaration.flags, package, import_path))
+    except Misfit as misfit:
+        shortfall = f"it was not loaded: {misfit.cause.partition('failed: ')[2]}"
+        return Checked(request.path, is_deviceless=True, shortfall=shortfall, is_loaded=False)
 
 
 def with_load_check(found: Assessment) -> Assessment:
@@ -127,13 +142,13 @@ def _assessed(found: Assessment) -> tuple[Assessment, list[Checked]]:
     try:
         if "tinygrad" in found.facts.recipe and not found.package:
             raise PrebuiltError("the load check needs a tinygrad", "name one with --tinygrad DIR")
-        types = found.record.built.input_types if isinstance(found.record, Record) else {}
-        checked = check(found.declaration, found.package, types)
+        built = found.record.built if isinstance(found.record, Record) else Built()
+        checked = check(found.declaration, found.package, built)
     except PrebuiltError as error:
         return found.given(found.facts._replace(load_fault=str(error))), []
     if not checked:
         return found, []
-    return found.noting(_WITHOUT_GPU if any(each.is_deviceless for each in checked) else _PASSED), checked
+    return found.noting(next((each.shortfall for each in checked if each.shortfall), _PASSED)), checked
 
 
 def _collisions(own: list[Checked], everything: list[Checked]) -> Iterator[str]:

@@ -2,15 +2,16 @@
 
 import importlib.util
 import os
+import tempfile
 from pathlib import Path
 
 from prebuilt.console import Interrupted
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.inputs import onnx
 from prebuilt.jobs import model_checks
-from prebuilt.jobs.child import Child, ChildFailed
+from prebuilt.jobs.child import KILLED, ChildFailed
 from prebuilt.jobs.job import Job
-from prebuilt.jobs.tasks import compiling
+from prebuilt.jobs.tasks import compiling, misfits
 from prebuilt.jobs.tasks.compiling import ModelReplayed, StagedModel
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.onnx import onnx_graph, onnx_storage
@@ -28,20 +29,52 @@ def run(spec: ModelSpec, job: Job) -> Built:
     for notice in _notices(described, model):
         job.console.say(f"{job.name}{notice}")
     job.environment.require_clang()
-    if model.is_large:  # its checks wait, so that one process at a time holds it
-        _compile(job, model)
-        _extract(job, job.child, model)
-        replayed = model_checks.of_finished(job, model)
-    else:
-        replayed = model_checks.beside(
-            job, model, lambda: _compile(job, model), lambda child: _extract(job, child, model)
-        )
+    replayed = _with_savings_if_they_fit(job, model) if model.is_builtin else _by_script(job, model)
     if job.environment.target == "QCOM" and flags.IR3 in job.targets_of(model.pickle):
         raise PrebuiltError(
             "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run",
             "repair Qualcomm's compiler library, or choose profile='qcom-ir3'",
         )
-    return _built(described, replayed)
+    return _built(described, model, replayed)
+
+
+def _by_script(job: Job, model: StagedModel) -> ModelReplayed:
+    _compile(job, model)
+    if not isinstance(job.recipe["metadata"], str):
+        request = compiling.Extract(model.original, model.metadata, model.input_shapes)
+        job.helper.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
+    obstacle = job.unknown_containers.get(model.pickle.name)
+    return ModelReplayed(obstacle=obstacle) if obstacle else _check_foreign(job, model)
+
+
+def _check_foreign(job: Job, model: StagedModel) -> ModelReplayed:
+    """Of a pickle that our compiler did not make, and so did not hold to the ONNX file's branches."""
+    if onnx_graph.varying_branches(onnx_graph.read(model.source)):
+        job.child.task(f"compiling {job.declaration.onnx}", compiling.DIAGNOSE, model)
+    model_checks.ask_onnxruntime(job, model)
+    return model_checks.replay(job, model)
+
+
+def _with_savings_if_they_fit(job: Job, model: StagedModel) -> ModelReplayed:
+    """The savings reach into tinygrad. Whatever then goes wrong is blamed on the model only if it does so plainly."""
+    is_compiled = False
+    try:
+        _compile(job, model)
+        is_compiled = True
+        model_checks.ask_onnxruntime(job, model)
+        return model_checks.replay(job, model)
+    except PrebuiltError as error:
+        is_the_models = not is_compiled and not isinstance(error, ChildFailed | Misfit)
+        if is_the_models or isinstance(error, Interrupted) or error.cause == KILLED:
+            raise
+        cause = error.cause.partition("failed: ")[2] if isinstance(error, Misfit) else "they fail on this tinygrad"
+    for answer in model.answers.iterdir():
+        answer.unlink()
+    _compile(job, plain := model._replace(has_savings=False))
+    model_checks.ask_onnxruntime(job, plain)
+    replayed = model_checks.replay(job, plain)
+    misfits.note(job.stage.path, misfits.Aid.SAVINGS, cause)
+    return replayed
 
 
 def check_existing(job: Job, pickle: Path, metadata: Path) -> Built:
@@ -49,14 +82,16 @@ def check_existing(job: Job, pickle: Path, metadata: Path) -> Built:
     described = onnx.read(job.model_copy(), job.declaration.onnx)
     model = _model(job, described, pickle, metadata)._replace(is_builtin=False)
     job.environment.require_clang()
-    return _built(described, model_checks.of_finished(job, model))
+    return _built(described, model, _check_foreign(job, model))
 
 
-def _built(described: onnx.Model, replayed: ModelReplayed) -> Built:
+def _built(described: onnx.Model, model: StagedModel, replayed: ModelReplayed) -> Built:
+    passed = {"replay": not replayed.obstacle, "onnxruntime": replayed.agrees_with_onnxruntime}
     return Built(
-        checks=("replay", "onnxruntime") if replayed.agrees_with_onnxruntime else ("replay",),
+        checks=tuple(check for check in passed if passed[check]),
         input_types={name: value.dtype for name, value in described.inputs.items()},
-        kernels={"": replayed.kernels},
+        kernels={} if replayed.kernels is None else {"": replayed.kernels},
+        unchecked={model.pickle.name: replayed.obstacle} if replayed.obstacle else {},
     )
 
 
@@ -78,7 +113,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Sta
         pickle,
         metadata,
         references=job.stage.path / "references.npz",
-        unjitted=job.stage.path / "unjitted.npz",
+        answers=Path(tempfile.mkdtemp(dir=job.stage.path)),
         interface=interface,
         outputs=list(described.outputs)[: None if all_outputs else 1],
         all_outputs=all_outputs,
@@ -116,13 +151,6 @@ def _notices(described: onnx.Model, model: StagedModel) -> list[str]:
     return notices
 
 
-def _extract(job: Job, child: Child, model: StagedModel) -> None:
-    """The metadata, where neither a script nor the built-in compiler writes it."""
-    if not model.is_builtin and not isinstance(job.recipe["metadata"], str):
-        request = compiling.Extract(model.original, model.metadata, model.input_shapes)
-        child.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
-
-
 def _compile(job: Job, model: StagedModel) -> None:
     what = f"compiling {job.declaration.onnx}"
     compiler, extractor = job.recipe["compiler"], job.recipe["metadata"]
@@ -135,7 +163,8 @@ def _compile(job: Job, model: StagedModel) -> None:
     else:
         request = compiling.Compile(model, writes_metadata=not isinstance(extractor, str))
         kernels, lowered = job.child.task(what, compiling.COMPILE, request)
-        job.console.say(f"{job.name}: {kernels} kernels; {lowered} lowered, set-up kernels included")
+        if kernels is not None and lowered is not None:
+            job.console.say(f"{job.name}: {kernels} kernels; {lowered} lowered, set-up kernels included")
 
 
 def _run_script(job: Job, model: StagedModel, script: str, *arguments: Path) -> None:
@@ -154,7 +183,7 @@ def _fault_of(job: Job, model: StagedModel) -> PrebuiltError | None:
         job.child.task(f"compiling {job.declaration.onnx}", compiling.DIAGNOSE, model)
     except Interrupted:
         raise
-    except ChildFailed:
+    except (ChildFailed, Misfit):
         return None
     except PrebuiltError as fault:
         return fault

@@ -51,7 +51,7 @@ def observed(job: Job) -> Iterator[None]:
     """While this lasts, the job's children report. Their sightings are saved even if the compile fails."""
     environment, log = job.environment, log_of(job)
     before = environment.settings, environment.variables, environment.python
-    given = {*environment.variables, *environment.flags}
+    given = environment.for_child(job.stage.path).keys()
     withheld = tuple(sorted(job.invocation.variables.keys() - given))
     environment.settings = environment.settings._replace(
         root=job.declaration.root, withheld=withheld, is_far=job.invocation.is_far

@@ -19,12 +19,12 @@ from prebuilt.storage import typed
 
 
 def measure(job: Job, request: Rerun) -> Measured:
-    with replaying.observing(job) as notes, replaying.started(job, request.folder, notes) as replay:
+    with replaying.observing(job) as notes:
         (notes / RERUN).write_text(json.dumps(typed.to_json(request)))
         job.console.phase(job.name, "running its command again, for the samples")
         with _outputs_set_aside(job):
             shell.run(job, job.recipe["command"], job.recipe.get("in_place", False))
-        replayed = replay()
+        replayed = replaying.replay(job, request.folder, notes)
         paths = sorted(notes.glob(f"*{MEASURED}"))
         runners = [typed.parse(RunnerMeasured, json.loads(path.read_text()), path) for path in paths]
     tied = {model.digest for model in replayed.models if model.place in replayed.checked}

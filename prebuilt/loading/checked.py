@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from prebuilt import machine
-from prebuilt.errors import IntegrityError, PrebuiltError, explain
-from prebuilt.loading import devices, unpickling
+from prebuilt.errors import IntegrityError, Misfit, PrebuiltError, explain
+from prebuilt.internals import devices
+from prebuilt.loading import jits, unpickling
 from prebuilt.protocol import BACKUP, STAGE_PREFIX
 from prebuilt.records import check_file, flags, recipe, tinygrad_tree, verdict
 from prebuilt.records.recipe import Recipe
@@ -32,7 +33,7 @@ def load(path: files.StrPath, device: str | None = None) -> object:
     try:
         # A block goes on the pickle's own device, which a command need not have named.
         target = record.target or (pickles.survey(file) if pickles.opcodes_length(file) else "")
-        return unpickling.Loader(file, target.partition(":")[0]).ready_to_run()
+        return jits.ready_to_run(unpickling.Loader(file, target.partition(":")[0]).load())
     except Exception as error:
         raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
 
@@ -175,6 +176,8 @@ def _require_device(path: str, record: AnyRecord, selected: str, is_argument: bo
     expected = flags.device_and_renderer(_built_with(record))
     try:
         actual = _actual(expected, selected, is_argument)
+    except Misfit:
+        actual = expected  # the device is the right one, and this tinygrad does not tell its renderer
     except Exception as error:
         raise IntegrityError(path, "its device does not open", expected, repr(error)) from error
     if actual != expected:

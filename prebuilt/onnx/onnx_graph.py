@@ -133,3 +133,8 @@ def is_position(graph: Graph, output: str) -> bool:
                 return node.op in _POSITIONS and output == node.outputs[-1]
             output = node.inputs[0]
     return False
+
+
+def varying_branches(graph: Graph) -> list[tuple[Node, str]]:
+    """Each If whose condition depends on an input, with that input."""
+    return [(node, found[0]) for node, found in flow(graph, graph.inputs).arguments if node.op == "If"]

@@ -68,6 +68,7 @@ class Built(NamedTuple):
     kernels: Mapping[Label, int] = {}  # how many each JIT launches, by its place
     model_jit: Place | None = None  # a saved JIT that is the one model and nothing more, so that samples fit it
     unchecked_jits: Mapping[Label, Label] = {}  # why each could not be replayed, by its place
+    unchecked: Mapping[Label, Label] = {}  # why, for each check that does not fit its tinygrad and each unread output
     adopted: Adopted | None = None
     not_run: Label = ""  # why an adopted model was not run against its ONNX file
     agreement: Agreed | None = None
@@ -81,9 +82,14 @@ class Built(NamedTuple):
 
     def notes(self) -> list[str]:
         """What every verdict on the record tells the user."""
-        unchecked = [f"the JIT {place} was not checked: {why}" for place, why in self.unchecked_jits.items()]
         twins = [f"these kernels ran as CPU twins only: {', '.join(self.twins)}"] if self.twins else []
-        return [*filter(None, [self._origin()]), *twins, *unchecked]
+        return [*filter(None, [self._origin()]), *twins, *self.gaps()]
+
+    def gaps(self) -> list[str]:
+        """What was not checked, and why."""
+        jits = [f"the JIT {place} was not checked: {why}" for place, why in self.unchecked_jits.items()]
+        others = "; ".join(f"{what}, since {why}" for what, why in self.unchecked.items())
+        return [*jits, f"unchecked: {others}"] if others else jits
 
     def _origin(self) -> str:
         """How it was made, unless that was by a compile on its own target."""

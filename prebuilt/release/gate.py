@@ -83,12 +83,14 @@ def _production_faults(found: Assessment, receipts: dict[ReceiptKind, evidence.S
     built = found.record.built if isinstance(found.record, Record) else Built()
     if built.agreement and built.agreement.synthetic:
         yield "production needs agreement on real samples; name them with samples="
+    for what, why in built.unchecked.items():
+        yield f"production needs every check, and this is unchecked: {what}, since {why}"
     if isinstance(kinds.spec_of(found.facts.recipe), ModelSpec):
         yield from _qualification_faults(receipts)
         return
     for place, reason in built.unchecked_jits.items():
         yield f"production needs every JIT checked, and {place} was not: {reason}"
-    if not built.unchecked_jits and REPLAYED not in built.checks:
+    if not built.gaps() and REPLAYED not in built.checks:
         for name in found.declaration.outputs:
             if holds_jit(os.path.join(found.declaration.folder, name)):
                 yield f"production needs every JIT checked, and {name} was never replayed; run scons --prebuilt=force"

@@ -32,10 +32,10 @@ class _BlockMeasurer(pickle.Unpickler):
         return Inert
 
     def persistent_load(self, pid: Any) -> Inert:
-        size, dtype, offset = pid
-        if type(size) is not int or type(offset) is not int:
+        size, *dtype, offset = pid
+        if type(size) is not int or type(offset) is not int or len(dtype) > 1:
             raise TypeError("a size or an offset is no number")
-        bits = int(dtype.arguments[1])  # tinygrad saves a DType as its priority, its bits, then its names
+        bits = int(dtype[0].arguments[1]) if dtype else 8  # tinygrad saves a DType as its priority, then its bits
         self.length = max(self.length, offset + size * -(-bits // 8))
         return Inert()
 

@@ -2,7 +2,8 @@
 
 Besides the plain one, two start with a little-endian int64 length and that many bytes of opcodes. Then come:
 - out-of-band: (length, buffer) pairs to the end;
-- with a block: the data of every buffer that the opcodes name by a persistent id, (size, dtype, offset).
+- with a block: the data of every buffer that the opcodes name by a persistent id, which is
+  (size, dtype, offset) or (bytes, offset).
 """
 
 import collections
@@ -19,11 +20,16 @@ from prebuilt.storage import files
 _WORDS = {name.encode() for name in (*machine.DEVICES, "IR3")}
 _LENGTH_BYTES = {-2: 1, -3: 4, -4: 4, -5: 8}  # by pickletools' TAKEN_FROM_ARGUMENT codes
 _STOP, _NEXT_BUFFER, _PERSISTENT_ID = b".", b"\x97", b"Q"
+_PLAIN_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p|[\]}]q|c[\w.]+\n")  # a protocol's number, or how 0 and 1 begin
 _MAX_LINE, _BLOCK = 1 << 16, 512
 
 
 class BrokenPickle(PrebuiltError):
     pass
+
+
+class UnknownContainer(BrokenPickle):
+    """The file is in none of the three containers, so nothing tells whether it is whole."""
 
 
 def opcodes_length(file: BinaryIO) -> int | None:
@@ -55,11 +61,24 @@ def survey(file: BinaryIO) -> str:
 
 def targets(file: BinaryIO) -> list[str]:
     """The model's target, then any other GPU that the pickle needs. Weights are skipped, not read."""
-    words = _checked_words(file)
+    try:
+        words = _checked_words(file)
+    except BrokenPickle:
+        if not _starts_like_a_pickle(file):
+            raise UnknownContainer("it does not start like one") from None
+        raise
     adreno = [machine.IR3 if "IR3" in words else "QCOM"] if "QCOM" in words else []
     if "AMD" in words:  # a USB GPU runs the model, and the device's own may warp its images
         return ["AMD", *adreno]
     return adreno or ["CPU" if name == "LLVM" else name for name in machine.DEVICES if name in words][:1]
+
+
+def _starts_like_a_pickle(file: BinaryIO) -> bool:
+    """True also for what is too short to tell, or stands for a file that is still in Git LFS."""
+    if opcodes_length(file) is not None:
+        return True
+    start = file.read(files.POINTER_BYTES)
+    return len(start) < 10 or bool(_PLAIN_START.match(start) or files.pointer_oid(start))
 
 
 def _checked_words(file: BinaryIO) -> set[str]:
@@ -87,10 +106,12 @@ def _checked_words(file: BinaryIO) -> set[str]:
         elif (word := read(count)) in _WORDS:
             words.add(word.decode())
     stop = file.tell()
-    if stop - first < 2 or stop != (end if length is None else 8 + length):
+    if stop - first < 2 or (length is not None and stop != 8 + length):
         raise BrokenPickle(f"its opcodes stop at byte {stop} of {end}")
     if has_block and length is not None:
         _check_block(file, stop, end)
+    elif stop != end and (length is None or not buffers):
+        raise UnknownContainer(f"its opcodes stop at byte {stop} of {end}")
     elif (present := sum(1 for _ in buffer_spans(file, stop))) != buffers:
         raise BrokenPickle(f"it has {present} out-of-band buffers, and needs {buffers}")
     return words
@@ -128,7 +149,7 @@ def _check_block(file: BinaryIO, start: int, end: int) -> None:
     try:
         needed = start + block_length(file)
     except Exception as error:
-        raise BrokenPickle(f"its buffers are not named by (size, dtype, offset): {error!r}") from None
+        raise UnknownContainer(f"its buffers are not named by (size, dtype, offset): {type(error).__name__}") from None
     if needed > end:
         raise BrokenPickle(f"it is cut short: it has {end} bytes, and a buffer ends at {needed}")
 
@@ -140,3 +161,14 @@ def target_of(paths: list[str]) -> str:
             return survey(file)
     except BrokenPickle:
         return ""
+
+
+def mentions(file: BinaryIO, *words: bytes) -> bool:
+    """Every form of pickle spells out the names that it needs."""
+    file.seek(0)
+    tail, overlap = b"", max(map(len, words))
+    while block := file.read(files.BLOCK):
+        tail = tail[-overlap:] + block
+        if any(word in tail for word in words):
+            return True
+    return False

@@ -10,6 +10,7 @@ from prebuilt.build.places import executor_for
 from prebuilt.build.store import Store
 from prebuilt.errors import UsageError
 from prebuilt.inputs.declaration import Declaration
+from prebuilt.jobs.environment import cache_use
 from prebuilt.jobs.job import Invocation
 from prebuilt.storage import documents
 from prebuilt.tool.asked import Asked
@@ -28,7 +29,7 @@ def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked, declar
         Mode(run.option("mode")),
         replace=run.option("replace"),
         strict=run.was_named(outputs) or (wants_all and not is_local),
-        invocation=Invocation(variables, _jobs()),
+        invocation=Invocation(variables, _jobs(), cache_use=cache_use(is_forced=run.option("mode") == Mode.FORCE)),
         shared=_shared_store(run, env),
         push=run.option("push"),
         when=None if elsewhere else asked.when,  # it can only look at this machine

@@ -10,10 +10,10 @@ import traceback
 import typing
 from pathlib import Path
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.internals import devices
 from prebuilt.jobs.tasks import Nothing, Reply
 from prebuilt.storage import typed
-from prebuilt.worker import compat
 
 
 def main(task: str, request_path: str, reply_path: str) -> None:
@@ -33,10 +33,10 @@ def _reply(task: str, request_path: Path) -> Reply:
         result = function(request)
         return Reply(Nothing() if result is None else result)
     except PrebuiltError as error:
-        return Reply(cause=error.cause, cure=error.cure)
+        return Reply(cause=error.cause, cure=error.cure, is_misfit=isinstance(error, Misfit))
     except Exception as error:
         traceback.print_exc()
-        if cause := compat.known_cause(error):
+        if cause := devices.known_cause(error):
             return Reply(cause=cause)
         return Reply(cause=f"{type(error).__name__}: {error}", crashed=True)
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.internals.kernels import Kernel, Size
 from prebuilt.storage import documents
-from prebuilt.worker.compat import Kernel, Size
 
 FORMAT = 1
 _THREADS = 128  # two waves of 64: within every kernel's register limit

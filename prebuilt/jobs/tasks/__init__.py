@@ -12,6 +12,7 @@ class Task(NamedTuple, Generic[Request, Result]):
     function: str  # its dotted name below `prebuilt`; its one parameter is the request
     request: type[Request]
     result: type[Result]
+    compiles: bool = False  # if not, it runs on tinygrad as it is
 
 
 class Nothing(NamedTuple):
@@ -25,3 +26,4 @@ class Reply(NamedTuple):
     cause: Label = ""  # of a refusal or a crash
     cure: Label = ""
     crashed: bool = False
+    is_misfit: bool = False

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from prebuilt.inputs import onnx
 from prebuilt.jobs.tasks import Nothing, Task
+from prebuilt.storage.typed import Label
 
 
 class Extract(NamedTuple):
@@ -20,7 +21,7 @@ class StagedModel(NamedTuple):
     pickle: Path
     metadata: Path
     references: Path  # onnxruntime's answers to the probes, if it gave any
-    unjitted: Path  # the un-JITted model's answer to the last probe, if it was run ahead of the replay check
+    answers: Path  # a folder, for the un-JITted model's
     interface: dict[str, onnx.Value]
     outputs: list[str]  # that the pickle returns
     all_outputs: bool  # in a dict, by name
@@ -32,16 +33,19 @@ class StagedModel(NamedTuple):
     is_builtin: bool  # whether our compiler makes the pickle
     samples: str | None
     has_onnxruntime: bool
+    has_savings: bool = True  # whether our compiler may reach into tinygrad, to save time and size
 
     @property
-    def awaits_unjitted(self) -> bool:
+    def needs_unjitted(self) -> bool:
         """Whether the compiler must give that answer: the replay check has no other that it could hold to tightly."""
         return self.is_builtin and (self.is_half or not self.has_onnxruntime)
 
 
 class ModelReplayed(NamedTuple):
-    agrees_with_onnxruntime: bool
-    kernels: int
+    agrees_with_onnxruntime: bool = False
+    kernels: int | None = None
+    needs_answers: bool = False  # of the un-JITted model; then it is to run again
+    obstacle: Label = ""  # why it could not be replayed at all
 
 
 class Compile(NamedTuple):
@@ -50,8 +54,8 @@ class Compile(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    kernels: int
-    lowered: int
+    kernels: int | None
+    lowered: int | None  # None without the kernel cache
 
 
 class Started(NamedTuple):
@@ -59,9 +63,9 @@ class Started(NamedTuple):
 
 
 EXTRACT = Task("worker.compile.metadata.extract", Extract, Nothing)
-COMPILE = Task("worker.compile.compiler.compile_model", Compile, Compiled)
+COMPILE = Task("worker.compile.compiler.compile_model", Compile, Compiled, compiles=True)
 ANSWER_PROBES = Task("worker.check.reference.answer_probes", StagedModel, Nothing)
-RUN_UNJITTED = Task("worker.compile.compiler.run_unjitted", StagedModel, Nothing)
-DIAGNOSE = Task("worker.compile.compiler.diagnose", StagedModel, Nothing)
-REPLAY = Task("worker.check.model_replay.replay", StagedModel, ModelReplayed)
+RUN_UNJITTED = Task("worker.compile.compiler.answer_questions", StagedModel, Nothing, compiles=True)
+DIAGNOSE = Task("worker.compile.compiler.diagnose", StagedModel, Nothing, compiles=True)
+REPLAY = Task("worker.check.model_replay.check", StagedModel, ModelReplayed)
 PROBE = Task("worker.check.probe.probe", Nothing, Started)

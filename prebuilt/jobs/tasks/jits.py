@@ -10,7 +10,7 @@ from prebuilt.records.built import Place
 from prebuilt.storage.typed import Label
 
 RERUN = "rerun.json"  # among the notes, a Rerun for the script's process
-CONSULTING = "consulting"  # among the notes, if onnxruntime is waiting for files that end in:
+CONSULTING = "consulting"  # among the notes, if onnxruntime will look for files that end in:
 PROBED = ".probed"
 NOTE = ".note"
 MEASURED = ".measured"  # ends the name of each RunnerMeasured that comes back
@@ -26,8 +26,8 @@ class ModelSeen(NamedTuple):
 
 
 class Replay(NamedTuple):
-    outputs: list[Path]
-    number: int  # counts those that hold a JIT: each is loaded in a process of its own
+    pickle: Path
+    is_only: bool  # among the outputs that hold a JIT
     notes: Path
 
 
@@ -73,7 +73,7 @@ class Time(NamedTuple):
 
 Measurement = Measure | Rerun | Time
 
-REPLAY = Task("worker.check.command_replay.replay", Replay, Replayed)
+REPLAY = Task("worker.check.command_replay.check", Replay, Replayed)
 CONSULT = Task("worker.check.second_opinion.consult", Consult, list[str])
 OUTPUTS = Task("worker.check.reference.describe_outputs", Path, Outputs)
 TIME = Task("worker.check.timing.time_steps", Time, Measured)

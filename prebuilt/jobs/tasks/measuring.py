@@ -13,7 +13,7 @@ class Input(NamedTuple):
     name: Label
     shape: tuple[int, ...]
     size: int
-    format: str  # as struct and numpy spell it
+    dtype: str  # as numpy names it
     device: str
 
 

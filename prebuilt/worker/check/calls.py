@@ -1,34 +1,26 @@
 """A call of a JIT as plain data, so that it can be made again with other values or in another process.
 
-What the observer uses, `describe` and `contents`, makes no tensor and runs no kernel.
+What the observer uses, `describe`, makes no tensor and runs no kernel.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tinygrad.tensor import Tensor
+import numpy as np
+from tinygrad import Device, Tensor, dtypes
 
+from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.internals import jits, tensors
 from prebuilt.jobs.tasks.measuring import Input
+from prebuilt.samples.rows import Array, Arrays
+
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_NUMPY_NAMES = ("bool", "float16", "float32", "float64", *_INTEGERS)
 
 
 class Unrepeatable(Exception):
     """The call cannot be made again; the text says why."""
-
-
-class Expected(NamedTuple):
-    """An input as a captured JIT describes it."""
-
-    view: Any
-    variables: tuple[Any, ...]
-    dtype: Any
-    device: str
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        """() where it is flat."""
-        if not hasattr(self.view, "op"):
-            return tuple(self.view.shape)
-        return tuple(self.view.marg) if self.view.op.name == "RESHAPE" else ()
 
 
 class Slot(NamedTuple):
@@ -41,6 +33,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: tuple[Input, ...]
+    outputs: tuple[str, ...] = ()  # an ONNX model's. Without them, results are named by place, and arguments count
 
     def mapped(self, change: Callable[[Any], Any]) -> "Call":
         """Changes each argument, and each item of one that is a container: tinygrad looks no deeper for inputs."""
@@ -53,31 +46,67 @@ class Call(NamedTuple):
             return change(value)
 
         kwargs = {name: changed(value) for name, value in self.kwargs.items()}
-        return Call(tuple(map(changed, self.args)), kwargs, self.inputs)
+        return self._replace(args=tuple(map(changed, self.args)), kwargs=kwargs)
 
     def portable(self) -> "Call":
         """Without the script's own objects, which a captured JIT never looks at."""
         return self.mapped(lambda value: value if isinstance(value, Slot) else None)
 
-    def run(self, function: Callable[..., Any], tensors: Sequence[Any]) -> dict[str, Any]:
-        filled = self.mapped(lambda value: tensors[value.number] if isinstance(value, Slot) else value)
+    def run(self, function: Callable[..., Any], given: Sequence[Any]) -> dict[str, Any]:
+        filled = self.mapped(lambda value: given[value.number] if isinstance(value, Slot) else value)
         result = function(*filled.args, **filled.kwargs)
         if returned := _returned(result):
             Tensor.realize(*returned.values())
-        return self.results(result, tensors)
+        return self.results(result, given)
 
-    def results(self, result: Any, tensors: Sequence[Any]) -> dict[str, Any]:
+    def results(self, result: Any, given: Sequence[Any]) -> dict[str, Any]:
         """Every tensor that the function returned or could have changed, by a name for messages."""
-        arguments = {f"argument {each.name}": tensor for each, tensor in zip(self.inputs, tensors, strict=True)}
-        return _returned(result) | arguments
+        if not self.outputs:
+            named = zip(self.inputs, given, strict=True)
+            return _returned(result) | {argument_name(each): tensor for each, tensor in named}
+        returned = list(_returned(result).values())
+        if isinstance(result, dict) and len(returned) != len(self.outputs):
+            return dict(result)
+        return dict(zip(self.outputs, returned, strict=False))
 
-    def tensors(self, buffers: Sequence[Any], expected: Sequence[Expected]) -> list[Any]:
-        """New inputs from flat arrays. Early tinygrads expect none of those that are in containers."""
-        made = []
-        for number, (each, values) in enumerate(zip(self.inputs, buffers, strict=True)):
-            flat = Tensor(values.copy(), device=each.device).realize()
-            made.append(_viewed(flat, expected[number].view) if number < len(expected) else flat.reshape(each.shape))
-        return made
+
+def argument_name(each: Input) -> str:
+    return f"argument {each.name}"
+
+
+def make_tensor(each: Input, values: Array, view: Any = None) -> Any:
+    """From the values of its whole buffer. `view` is how a JIT expects it to lie there; with none, it fills that."""
+    if view is not None:
+        with contextlib.suppress(Misfit):
+            return tensors.viewed(Tensor(values.reshape(-1), device=each.device).realize(), view)
+    if values.size != np.prod(each.shape):
+        raise Unrepeatable(f"its argument {each.name} is a part of a larger tensor")
+    return Tensor(values.reshape(each.shape), device=each.device).realize()
+
+
+def views_of(jit: Any) -> list[Any]:
+    """Empty where this tinygrad does not tell. Early ones leave out the tensors that are in containers."""
+    try:
+        return [each.view for each in jits.expected_inputs(jit)]
+    except Misfit:
+        return []
+
+
+def of_model(arrays: Arrays, outputs: Sequence[str], devices: Mapping[str, str] | None = None) -> Call:
+    """As openpilot's daemons call one: by keyword, with images on the compute device and the rest on NPY."""
+    for name, array in arrays.items():
+        if not array.ndim:
+            raise PrebuiltError(
+                f"its input {name} is a scalar, which tinygrad takes for a constant", "export it with the shape [1]"
+            )
+    devices = devices or {name: Device.DEFAULT if "img" in name else "NPY" for name in arrays}
+    inputs = (Input(name, array.shape, array.size, array.dtype.name, devices[name]) for name, array in arrays.items())
+    return Call((), {name: Slot(number) for number, name in enumerate(arrays)}, tuple(inputs), tuple(outputs))
+
+
+def as_tensors(arrays: Arrays, devices: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """A model's inputs."""
+    return {each.name: make_tensor(each, arrays[each.name]) for each in of_model(arrays, (), devices).inputs}
 
 
 def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
@@ -85,17 +114,23 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[
     named = [(str(name), value) for name, value in (*enumerate(args), *sorted(kwargs.items()))]
     for name, value in (*enumerate(args), *kwargs.items()):
         named += [(f"{name}[{key!r}]", item) for key, item in _items(value)]
-    if any(type(value).__name__ == "UOp" for _, value in named):
+    if any(tensors.is_symbolic(value) for _, value in named):
         raise Unrepeatable("it takes a symbolic variable")
     slots: dict[int, Slot] = {}
     inputs: list[Input] = []
-    tensors: list[Any] = []
+    given: list[Any] = []
     for name, value in named:
         if type(value) is Tensor and id(value) not in slots:
-            slots[id(value)] = Slot(len(tensors))
+            slots[id(value)] = Slot(len(given))
             inputs.append(_input(name, value))
-            tensors.append(value)
-    return Call(args, kwargs, tuple(inputs)).mapped(lambda value: slots.get(id(value), value)), tensors
+            given.append(value)
+    return Call(args, kwargs, tuple(inputs)).mapped(lambda value: slots.get(id(value), value)), given
+
+
+def numpy_name(dtype: Any) -> str:
+    """Empty for a type that numpy lacks."""
+    plain = getattr(dtype, "base", dtype)  # an image's type stands on a float's
+    return next((name for name in _NUMPY_NAMES if getattr(dtypes, name) == plain), "")
 
 
 def _input(name: str, tensor: Any) -> Input:
@@ -103,10 +138,12 @@ def _input(name: str, tensor: Any) -> Input:
         raise Unrepeatable(f"its argument {name} is spread over several devices")
     if not all(isinstance(size, int) for size in tensor.shape):
         raise Unrepeatable(f"its argument {name} has a symbolic shape")
-    if not (form := getattr(tensor.dtype, "base", tensor.dtype).fmt):
+    if not (dtype := numpy_name(tensor.dtype)):
         raise Unrepeatable(f"its argument {name} is {tensor.dtype.name}, which numpy lacks")
-    buffer = tensor.uop.base.realized
-    return Input(name, tuple(tensor.shape), tensor.numel() if buffer is None else buffer.size, form, tensor.device)
+    size = tensor.numel()
+    with contextlib.suppress(Misfit):
+        size = tensors.buffer_size(tensor)
+    return Input(name, tuple(tensor.shape), size, dtype, tensor.device)
 
 
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -120,41 +157,3 @@ def _returned(result: Any, name: str = "result") -> dict[str, Any]:
     return {
         place: tensor for key, item in _items(result) for place, tensor in _returned(item, f"{name}[{key!r}]").items()
     }
-
-
-def contents(tensor: Any) -> bytearray | None:
-    """The bytes of a tensor's whole buffer. None if it has none, or only borrows memory that may be gone by now."""
-    buffer = tensor.uop.base.realized
-    if buffer is None or not isinstance(tensor.device, str) or getattr(buffer.base.options, "external_ptr", None):
-        return None
-    data = bytearray(buffer.nbytes)
-    if data:
-        buffer.ensure_allocated().allocator._copyout(memoryview(data), buffer._buf)
-    return data
-
-
-def is_whole(tensor: Any) -> bool:
-    """Whether a tensor's values are its buffer's, in order."""
-    uop = tensor.uop
-    while uop.op.name == "RESHAPE" or (uop.op.name == "VIEW" and uop.st.contiguous):
-        uop = uop.src[0]
-    return uop is tensor.uop.base and uop.realized is not None and uop.realized.size == tensor.numel()
-
-
-def expected_by(captured: Any) -> list[Expected]:
-    described = getattr(captured, "expected_input_info", None) or getattr(captured, "expected_st_vars_dtype_device", ())
-    return [Expected(*each) for each in described]
-
-
-def _viewed(flat: Any, view: Any) -> Any:
-    base = flat.uop.base
-    if not hasattr(view, "op"):  # before 0.12, a ShapeTracker
-        return flat.reshape(view.shape) if view.contiguous and view.size == flat.numel() else Tensor(base.view(view))
-    return Tensor(_onto(view, base), device=flat.device)
-
-
-def _onto(view: Any, base: Any) -> Any:
-    """A view is a chain of movements that ends in a placeholder."""
-    if view.op.name == "NOOP":
-        return base
-    return view.replace(dtype=base.dtype, src=(_onto(view.src[0], base), *view.src[1:]))

@@ -1,121 +1,120 @@
-"""The replay check of a command: in a fresh process, does each saved JIT compute what its plain function did?"""
+"""The replay check of a command, whose cases come from the plain function of each JIT."""
 
-import traceback
 from typing import Any
 
 import numpy as np
-from tinygrad.engine import jit as tinygrad_jit
 
-from prebuilt.errors import PrebuiltError
-from prebuilt.jobs.replaying import holds_jit
+from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.jobs.tasks.jits import CONSULTING, Replay, Replayed
 from prebuilt.jobs.tasks.measuring import ModelStep
 from prebuilt.records.built import Place
 from prebuilt.worker import progress
-from prebuilt.worker.check import calls, loading, notes, saved_jits, values, waiting
-from prebuilt.worker.check.notes import Note
+from prebuilt.worker.check import calls, loading, notes, replay, values
+from prebuilt.worker.check.notes import Mark, Note
+from prebuilt.worker.check.replay import Case, SavedJit
 from prebuilt.worker.check.second_opinion import Probed
 
-_REFUSAL: type[Exception] = getattr(tinygrad_jit, "JitError", AssertionError)
 _NOT_SEEN = "the command did not capture it, so its plain function is not known"
 
 
-class _Mismatch(Exception):
-    pass
-
-
-def replay(request: Replay) -> Replayed:
-    waiting.open_unless_gpu()
-    waiting.until_needed()
+def check(request: Replay) -> Replayed:
     progress.phase("replay check")
-    pickles = [path for path in request.outputs if holds_jit(path)]
-    path = pickles[request.number]
+    path, result = request.pickle, Replayed([], {}, [], [], {})
     try:
-        jits = saved_jits.jits_in(path)
-    except PrebuiltError as error:
+        found = {Place(path.name, within): jit for within, jit in loading.jits_in(path).items()}
+    except loading.NeedsItsScript as error:
         progress.notice(f"{path.name}: {error.cause}")
-        return Replayed([], {path.name: "it does not load outside the script that wrote it"}, [], [], {})
-    known = notes.read_all(request.notes)
-    marks = {place: notes.mark_of(jit.captured) for place, jit in jits.items()}
-    spare = [note for note in known if len(pickles) == 1 and note.marks.isdisjoint(marks.values())]
-    result, matched = Replayed([], {}, [], [], {}), set[int]()
-    for place, mark in marks.items():
-        result.kernels[str(place) if len(pickles) > 1 else place.within] = len(mark.kernels)
-        candidates = [note for note in known if mark in note.marks]
-        if len(candidates) == list(marks.values()).count(mark):  # one each, so none may have another's weights
-            candidates = [note for note in candidates if id(note) not in matched]
-        # With no note of its own, it may be a JIT that lost or gained a kernel after it was first pickled.
-        candidates = candidates or [note for note in spare if any(mark.inputs == each.inputs for each in note.marks)]
+        return result._replace(unchecked={path.name: "it does not load outside the script that wrote it"})
+    except Misfit as misfit:
+        return result._replace(unchecked={path.name: misfit.cause})
+    except PrebuiltError as error:
+        raise PrebuiltError(f"{path.name}: {error.cause}", "check the script that writes it") from None
+    pairing = _Pairing(notes.read_all(request.notes), list(map(notes.mark_of, found.values())), request.is_only)
+    for (place, jit), mark in zip(found.items(), pairing.marks, strict=True):
+        if mark:
+            result.kernels[place.within if request.is_only else str(place)] = len(mark.kernels)
+        candidates = pairing.candidates(mark)
         try:
-            note = _check(place, jits[place], candidates)
+            note, saved = _check(place, jit, candidates, pairing.doubt(mark))
         except calls.Unrepeatable as obstacle:
             result.unchecked[str(place)] = str(obstacle)
-            models = (model for note in candidates for model in note.models)
-            result.models.extend(model._replace(place=place) for model in models)
-        else:
-            matched.add(id(note))
-            result.checked.append(place)
-            result.models.extend(model._replace(place=place) for model in note.models)
-            if note.models and note.call:
-                result.steps.append(ModelStep(place, note.call.inputs))
-                if note.models[0].is_whole and (request.notes / CONSULTING).exists():
-                    _probed(jits[place], note.call, note.models[0].digest).leave_in(request.notes)
+            result.models.extend(model._replace(place=place) for note in candidates for model in note.models)
+            continue
+        pairing.matched.add(id(note))
+        result.checked.append(place)
+        result.models.extend(model._replace(place=place) for model in note.models)
+        if note.models:
+            result.steps.append(ModelStep(place, saved.call.inputs))
+            if note.models[0].is_whole and (request.notes / CONSULTING).exists():
+                _probed(saved, note.models[0].digest).leave_in(request.notes)
     return result
 
 
-def _probed(jit: Any, call: calls.Call, digest: str) -> Probed:
+class _Pairing:
+    """Which of the script's notes each saved JIT may be of."""
+
+    def __init__(self, known: list[Note], marks: list[Mark | None], is_only_pickle: bool) -> None:
+        self.known, self.marks, self.matched = known, marks, set[int]()
+        self._spare = [note for note in known if is_only_pickle and note.marks.isdisjoint(marks)]
+
+    def candidates(self, mark: Mark | None) -> list[Note]:
+        found = [note for note in self.known if not mark or mark in note.marks]
+        if len(found) == self.marks.count(mark):  # one each, so none may have another's weights
+            found = [note for note in found if id(note) not in self.matched]
+        if found or not mark:
+            return found
+        # With no note of its own, it may be a JIT that lost or gained a kernel after it was first pickled.
+        return [note for note in self._spare if any(mark.inputs == each.inputs for each in note.marks)]
+
+    def doubt(self, mark: Mark | None) -> str:
+        """Why a right JIT might match none of its candidates."""
+        return _NOT_SEEN if not mark and len(self.marks) > len(self.known) else ""
+
+
+def _probed(saved: SavedJit, digest: str) -> Probed:
     probed, generator = Probed(digest, [], []), np.random.default_rng(0)
     for _ in range(2):
-        tensors = call.tensors(
-            [values.other_than(each, None, generator) for each in call.inputs], calls.expected_by(jit.captured)
-        )
-        arrays = values.read(call.run(jit, tensors))
-        probed.feeds.append({each.name: arrays[f"argument {each.name}"] for each in call.inputs})
+        saved.feed([values.other_than(each, None, generator) for each in saved.call.inputs])
+        arrays = saved.step()
+        probed.feeds.append({each.name: arrays[calls.argument_name(each)] for each in saved.call.inputs})
         probed.first_outputs.append(arrays["result"])
     return probed
 
 
-def _check(place: Place, jit: Any, candidates: list[Note]) -> Note:
+def _check(place: Place, jit: Any, candidates: list[Note], doubt: str) -> tuple[Note, SavedJit]:
     """JITs that differ in their weights alone have one mark, and then it must match one of their functions."""
     if not candidates:
         raise calls.Unrepeatable(_NOT_SEEN)
-    loading.check_launches(jit.captured)
-    doubts, mismatches = [], []
+    loading.check_launches_on_gpu(jit)
+    scratch, doubts, mismatches, refusals = replay.scratch_of(jit), [], [], []
     for note in candidates:
         try:
-            _hold_to(note, place, jit)
-            return note
+            if not note.call:
+                raise calls.Unrepeatable(note.obstacle)
+            _hold_to(note, place, saved := replay.of_script(jit, note.call), scratch)
+            return note, saved
+        except replay.Refused as refusal:
+            refusals.append(str(refusal))
         except calls.Unrepeatable as obstacle:
             doubts.append(str(obstacle))
-        except _Mismatch as mismatch:
-            mismatches.append(str(mismatch))
-            if note.doubt or (note.has_state and len(candidates) > 1):
-                doubts.append(note.doubt or "it keeps state of its own, and cannot be told from another JIT")
-    if doubts:
-        raise calls.Unrepeatable(doubts[0])
+        except replay.Mismatch as mismatch:
+            mismatches.append((note, str(mismatch)))
+            doubts += filter(None, [note.doubt, doubt])
+    if len(mismatches) > 1 and any(note.has_state for note, _ in mismatches):
+        doubts.append("it keeps state of its own, and cannot be told from another JIT")
+    if doubts or not mismatches:
+        raise calls.Unrepeatable((doubts or refusals)[0])
     raise PrebuiltError(
-        f"{place} does not compute what its plain function does: {mismatches[0]}",
+        f"{place} does not compute what its plain function does: {mismatches[0][1]}",
         "look for a value that the JIT froze at capture, or try other flags or another tinygrad",
     )
 
 
-def _hold_to(note: Note, place: Place, jit: Any) -> None:
-    if not (call := note.call):
-        raise calls.Unrepeatable(note.obstacle)
-
-    def run(inputs: list[Any]) -> dict[str, Any]:
-        try:
-            return values.read(call.run(jit, call.tensors(inputs, calls.expected_by(jit.captured))))
-        except _REFUSAL as error:
-            traceback.print_exc()
-            raise calls.Unrepeatable("it refused arguments like those that it was captured with") from error
-
+def _hold_to(note: Note, place: Place, saved: SavedJit, scratch: list[Any]) -> None:
     # A call on other tensors goes first, so that whatever the JIT wrongly keeps from call to call shows.
-    on_own = {} if note.has_state else run((note.captured or note.cases[0]).inputs)
-    for case in note.cases:
-        actual = run(case.inputs)
-        if fault := values.difference(actual, case.expected, values.LOOSE if note.is_tuned else values.EXACT):
-            raise _Mismatch(fault)
+    first = [] if note.has_state else [Case((note.captured or note.cases[0]).inputs, {})]
+    results = replay.replay(saved, scratch, [*first, *note.cases], values.LOOSE if note.is_tuned else values.EXACT)
+    actual, on_own = results[-1], results[0] if first else {}
     if empty := values.all_nan(actual):
         if empty[0] in values.all_nan(on_own or actual):
             raise PrebuiltError(

@@ -6,72 +6,61 @@ from pathlib import Path
 from typing import Any
 
 from prebuilt.errors import PrebuiltError, unknown
+from prebuilt.internals import devices, jits, kernels
 from prebuilt.jobs.tasks.loading import Described, Disassemble, Jit, Sizes, TensorFacts
+from prebuilt.loading import jits as finder
 from prebuilt.loading.unpickling import SeparatingLoader
-from prebuilt.worker import compat, work_groups
+from prebuilt.worker import work_groups
 from prebuilt.worker.check import loading
 
 
 def describe(request: Path) -> Described:
-    value = loading.unpickle(request, SeparatingLoader)
-    jits = dict(loading.captured_jits(value))
-    kernels = compat.kernels(*jits.values())
-    described = {place: _describe_jit(captured) for place, captured in jits.items()}
-    return Described(described, None if jits else f"{value!r:.4000}", work_groups.export(kernels))
+    found = finder.find(value := loading.unpickle(request, SeparatingLoader))
+    sizes = work_groups.export(kernels.in_jits(*found.values()))
+    described = {place: _describe_jit(jit) for place, jit in found.items()}
+    return Described(described, None if found else f"{value!r:.4000}", sizes)
 
 
-def _describe_jit(captured: Any) -> Jit:
-    import tinygrad
+def _describe_jit(jit: Any) -> Jit:
+    from tinygrad import Device, Tensor
 
-    batches = compat.batches(captured)
-    kernels = [kernel for batch in batches for kernel in batch]
-    result = captured.ret
-    results = (
-        result.items()
-        if isinstance(result, dict)
-        else enumerate(result if isinstance(result, tuple | list) else [result])
-    )
-    outputs = {str(name): tensor for name, tensor in results if isinstance(tensor, tinygrad.Tensor)}
-    buffers = [buffer for buffer in compat.buffers(captured) if buffer.device != "NPY"]
-    device = next((buffer.device for buffer in buffers), tinygrad.Device.DEFAULT)
+    from prebuilt.worker.check.calls import numpy_name
+
+    def facts(shape: tuple[int, ...] | None, dtype: Any, device: str = "") -> TensorFacts:
+        return TensorFacts(shape, numpy_name(dtype) or dtype.name, device)
+
+    batches, result = kernels.batches(jit), jits.result(jit)
+    launched = [kernel for batch in batches for kernel in batch]
+    if not isinstance(result, dict):
+        result = dict(enumerate(result if isinstance(result, tuple | list) else [result]))
+    inputs = (each for each in jits.expected_inputs(jit) if each.name is not None)
+    device, *sizes = jits.weigh_and_free(jit)
     return Jit(
-        device=device,
-        renderer=type(tinygrad.Device[device].renderer).__name__.removesuffix("Renderer"),
-        inputs={
-            str(name): TensorFacts(shape or None, loading.numpy_name(dtype), place)
-            for name, (shape, dtype, place) in compat.expected_inputs(captured).items()
-        },
-        outputs={name: TensorFacts(each.shape, loading.numpy_name(each.dtype)) for name, each in outputs.items()},
-        kernels=len(kernels),
-        image_kernels=sum(any(map(compat.is_image, compat.parameters(kernel))) for kernel in kernels),
+        device=device or Device.DEFAULT,
+        renderer=devices.renderer_name(device or Device.DEFAULT).removesuffix("Renderer"),
+        inputs={str(each.name): facts(each.shape or None, each.dtype, each.device) for each in inputs},
+        outputs={str(name): facts(each.shape, each.dtype) for name, each in result.items() if isinstance(each, Tensor)},
+        kernels=len(launched),
+        image_kernels=sum(map(kernels.uses_images, launched)),
         batches=list(map(len, batches)),
-        kernel_names=[kernel.name for kernel in kernels],
-        bytes=_sizes(captured, buffers, code=sum(map(len, {kernel.binary for kernel in kernels}))),
+        kernel_names=[kernel.name for kernel in launched],
+        bytes=Sizes._make([*sizes, sum(map(len, {kernel.binary for kernel in launched}))]),
     )
-
-
-def _sizes(captured: Any, buffers: list[Any], code: int) -> Sizes:
-    """Scratch is what the kernels write. Other compilers save it in the pickle; ours does not."""
-    saved = sum(buffer.nbytes for buffer in buffers if buffer.is_allocated())
-    captured.free_intermediates()
-    weights = sum(buffer.nbytes for buffer in buffers if buffer.is_allocated())
-    return Sizes(weights, sum(buffer.nbytes for buffer in buffers) - weights, saved - weights, code)
 
 
 def disassemble(request: Disassemble) -> str:
     """Adreno instructions for an IR3 kernel; for any other, the source that it was compiled from."""
     from tinygrad import Device
 
-    path, kernel = request
-    jits = loading.captured_jits(loading.unpickle(path))
-    kernels = compat.kernels(*(captured for _, captured in jits))
-    if kernel.isdecimal() and int(kernel) >= len(kernels):
-        raise PrebuiltError(f"there is no kernel {kernel}", f"choose from 0 to {len(kernels) - 1}")
-    chosen = kernels[int(kernel)] if kernel.isdecimal() else next((k for k in kernels if k.name == kernel), None)
+    path, wanted = request
+    launched = kernels.in_jits(*loading.jits_in(path).values())
+    if wanted.isdecimal() and int(wanted) >= len(launched):
+        raise PrebuiltError(f"there is no kernel {wanted}", f"choose from 0 to {len(launched) - 1}")
+    chosen = launched[int(wanted)] if wanted.isdecimal() else next((k for k in launched if k.name == wanted), None)
     if chosen is None:
-        raise unknown("kernel", kernel, {each.name for each in kernels})
-    if "IR3" not in type(Device.default.renderer).__name__:
+        raise unknown("kernel", wanted, {each.name for each in launched})
+    if "IR3" not in devices.renderer_name(Device.DEFAULT):
         return chosen.source
     with contextlib.redirect_stdout(io.StringIO()) as listing:
-        Device.default.compiler.disassemble(chosen.binary)
+        devices.print_instructions(chosen.binary)
     return listing.getvalue()

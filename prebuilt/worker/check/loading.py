@@ -1,35 +1,62 @@
-"""Unpickles an output, and checks a model against its metadata."""
+"""Unpickles an output as a daemon does, and checks a model against its metadata."""
 
 import contextlib
 import math
+import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.inputs import onnx
+from prebuilt.internals import buffer_numbers, jits, kernels
 from prebuilt.jobs.tasks.loading import LoadCheck, Loaded
+from prebuilt.jobs.tasks.misfits import Check
+from prebuilt.loading import jits as finder
 from prebuilt.loading.unpickling import DevicelessLoader, Loader
-from prebuilt.loading.unpickling import captured_jits as captured_jits
-from prebuilt.storage.files import open_joined
-from prebuilt.worker import compat
+from prebuilt.storage import files, pickles
+from prebuilt.worker.doing_without import if_it_fits
 
 _METADATA_KEYS = ("model_checkpoint", "output_slices", "input_shapes", "output_shapes")
 
 
-def unpickle(path: Path, loader: type[Loader] = Loader) -> Any:
+class NeedsItsScript(PrebuiltError):
+    """The pickle names a class, or a buffer, that only its own script can supply."""
+
+
+def unpickle(path: Path, loader: type[Loader] | None = None) -> Any:
+    """Only the two containers that `pickle.load` cannot read need a loader of ours."""
     with _opened(path) as file:
-        return loader(file).ready_to_run()
+        if loader or pickles.opcodes_length(file) is not None:
+            return finder.ready_to_run((loader or Loader)(file).load())
+        value = finder.ready_to_run(pickle.load(file))
+    buffer_numbers.skip_those_of_pickles()
+    return value
+
+
+def jits_in(path: Path) -> dict[str, Any]:
+    """By place in the file."""
+    return finder.find(unpickle(path))
+
+
+def jit_at(path: Path, place: str, found: Mapping[str, Any]) -> Any:
+    if place not in found:
+        raise PrebuiltError(
+            f"it has no JIT at {path.name}{place}, as the candidate has", "use a latency budget instead"
+        )
+    return found[place]
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
-    with open_joined(path) as file:
+    with files.open_joined(path) as file:
         try:
             yield file
         except PrebuiltError:
             raise
         except Exception as error:
-            raise PrebuiltError(
+            is_lookup = isinstance(error, AttributeError | ImportError | pickle.UnpicklingError)
+            raise (NeedsItsScript if is_lookup else PrebuiltError)(
                 f"it does not load on this tinygrad ({type(error).__name__}: {error})",
                 "it was probably made with another tinygrad, so compile it again",
             ) from None
@@ -42,58 +69,80 @@ def read_metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
-def check_inputs(captured: Any, metadata: dict[str, Any], dtypes: Mapping[str, str]) -> None:
-    """`dtypes` is what the ONNX declared, where that is known: the metadata has no types."""
-    expected, listed = compat.expected_inputs(captured), metadata["input_shapes"]
+def check_inputs(
+    jit: Any, metadata: dict[str, Any], dtypes: Mapping[str, str], called: Mapping[str, onnx.Value] | None = None
+) -> None:
+    """`dtypes` is what the ONNX declared, where that is known. `called` is what the JIT is about to be given."""
+    from prebuilt.worker.check.calls import numpy_name
+
+    try:
+        taken = {str(each.name): onnx.Value(numpy_name(each.dtype), each.shape) for each in jits.expected_inputs(jit)}
+    except Misfit:
+        if called is None:
+            raise
+        taken = dict(called)  # it refuses any others
+    listed = metadata["input_shapes"]
     # The host's script also lists weights that an old exporter declared as inputs.
     required = set(dtypes or listed)
-    if set(expected) != required or not required <= set(listed):
+    if set(taken) != required or not required <= set(listed):
         raise PrebuiltError(
-            f"it takes the inputs {sorted(expected, key=str)}, but its metadata lists {sorted(listed)}",
-            "compile both again",
+            f"it takes the inputs {sorted(taken)}, but its metadata lists {sorted(listed)}", "compile both again"
         )
-    for name, (shape, dtype, _) in expected.items():
+    for name, (dtype, shape) in taken.items():
         wanted = tuple(size or 1 for size in listed[name])
         if shape and shape != wanted:
             raise PrebuiltError(
                 f"its input {name} has the shape {shape}, but its metadata says {wanted}", "compile both again"
             )
-        declared = dtypes.get(str(name), numpy_name(dtype))
-        if numpy_name(dtype) not in (declared, declared.replace("float16", "float32")):
-            raise PrebuiltError(
-                f"its input {name} is {numpy_name(dtype)}, but the model's is {declared}", "compile it again"
-            )
+        declared = dtypes.get(name, dtype)
+        if dtype not in (declared, declared.replace("float16", "float32")):
+            raise PrebuiltError(f"its input {name} is {dtype}, but the model's is {declared}", "compile it again")
 
 
-def numpy_name(dtype: Any) -> str:
-    import numpy as np
-
-    return str(np.dtype(dtype.fmt).name) if dtype.fmt else str(dtype.name)
-
-
-def check_launches(captured: Any) -> None:
+def check_launches(jit: Any) -> None:
     """Have the device's own loader parse each kernel, and hold its launch size to the loader's limit."""
-    for kernel, program in compat.load_programs(captured):
-        limit = getattr(program, "max_threads", None)
-        if limit and kernel.local_size and math.prod(kernel.local_size) > limit:
-            raise PrebuiltError(
-                f"its kernel {kernel.name} has the work group {kernel.local_size}, over the limit of {limit} threads",
-                "compile it again",
-            )
+    with if_it_fits(Check.LAUNCHES):
+        for kernel, limit in kernels.thread_limits(jit):
+            if limit and kernel.local_size and math.prod(kernel.local_size) > limit:
+                raise PrebuiltError(
+                    f"its kernel {kernel.name} has the work group {kernel.local_size}, "
+                    f"over the limit of {limit} threads",
+                    "compile it again",
+                )
+
+
+def check_launches_on_gpu(jit: Any) -> None:
+    """For a JIT that is about to run. A CPU has no such limits."""
+    from tinygrad import Device
+
+    if Device.DEFAULT not in ("CPU", "LLVM"):
+        check_launches(jit)
 
 
 def load_check(request: LoadCheck) -> Loaded:
-    with _opened(request.path) as file:
-        loader = DevicelessLoader(file) if request.is_deviceless else Loader(file)
-        jits = dict(captured_jits(loader.load() if request.is_deviceless else loader.ready_to_run()))
-    if not request.is_deviceless:
-        for captured in jits.values():
-            check_launches(captured)
+    if request.is_deviceless:
+        with _opened(request.path) as file:
+            found = finder.find((loader := DevicelessLoader(file)).load())
+        identities = loader.fixed_identities()
+    else:
+        identities, found = _fixed_identities(request.path), jits_in(request.path)
+        for jit in found.values():
+            check_launches(jit)
     if request.metadata:
-        if "" not in jits:
+        if "" not in found:
             raise PrebuiltError("it does not hold a captured TinyJit", "compile it again")
-        check_inputs(jits[""], read_metadata(request.metadata), request.dtypes)
-    return Loaded(loader.fixed_identities())
+        with if_it_fits(Check.INPUTS):
+            check_inputs(found[""], read_metadata(request.metadata), request.dtypes)
+    return Loaded(identities)
+
+
+def _fixed_identities(path: Path) -> list[str]:
+    """They only serve a warning, and what is wrong with the pickle shows when it is really loaded."""
+    with contextlib.suppress(PrebuiltError), _opened(path) as file:
+        if not pickles.mentions(file, buffer_numbers.TICKET):
+            (loader := DevicelessLoader(file)).load()
+            return loader.fixed_identities()
+    return []
 
 
 def input_shapes(request: Path) -> dict[str, list[int]]:

@@ -5,18 +5,19 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.inputs.sample_manifest import ArrayFiles
+from prebuilt.internals import jits
 from prebuilt.jobs.tasks.measuring import Measured
 from prebuilt.jobs.tasks.samples import Measure, Outputs, Prepared
 from prebuilt.receipts.agreement import SliceFigures
-from prebuilt.records.built import Place, RanOn
+from prebuilt.records.built import RanOn
 from prebuilt.samples import rows
-from prebuilt.worker import compat, progress
-from prebuilt.worker.check import loading, saved_jits
+from prebuilt.worker import progress
+from prebuilt.worker.check import loading, replay
 from prebuilt.worker.check.figures import Figures
-from prebuilt.worker.check.runner import Runner
 from prebuilt.worker.settings import SETTINGS
 
 Result = TypeVar("Result")
@@ -69,28 +70,31 @@ def measure(request: Measure) -> Measured:
     else:
         described = loading.read_metadata(metadata)
         first_output, slices = next(iter(described["output_shapes"])), described["output_slices"]
-    run = Runner(saved_jits.at(Place(pickle.name, within), saved_jits.jits_in(pickle)), first_output)
-    if missing := run.devices.keys() - prepared.inputs.arrays.keys():
-        raise PrebuiltError(f"it takes {', '.join(missing)}, which the samples lack", "use a latency budget instead")
+    jit = loading.jit_at(pickle, within, loading.jits_in(pickle))
     gc.freeze()
     gc.enable()
-    return over_samples(run, prepared, slices, repeats, is_baseline)
+    return over_samples(jit, first_output, prepared, slices, repeats, is_baseline)
 
 
 def over_samples(
-    run: Runner, prepared: Prepared, slices: dict[str, slice], repeats: int = 1, is_baseline: bool = False
+    jit: Any,
+    first_output: str,
+    prepared: Prepared,
+    slices: dict[str, slice],
+    repeats: int = 1,
+    is_baseline: bool = False,
 ) -> Measured:
     inputs, reference = prepared.inputs, prepared.reference
     assert reference
-    formats = {str(name): dtype.fmt for name, (_, dtype, _) in compat.expected_inputs(run.jit.captured).items()}
+    taken = _inputs_taken(jit, inputs.arrays)
+    saved = replay.of_model(jit, rows.read(inputs.folder, taken, 0), [first_output])
     figures, clock = Figures(slices), Clock(repeats)
     for done, index in enumerate(prepared.order):
         progress.detail(f"{done + 1} of {len(prepared.order)}")
-        sample = rows.read(inputs.folder, {name: inputs.arrays[name] for name in formats}, index)
-        run.feed({name: array.astype(formats[name], copy=False) for name, array in sample.items()})
+        saved.feed(list(rows.read(inputs.folder, taken, index).values()))
         if not done:
-            run.step()  # the first call loads the kernels
-        actual = clock.time(run.step)
+            saved.step()  # the first call loads the kernels
+        actual = clock.time(saved.step)
         try:
             figures.add(actual, rows.read(*reference, index))
         except PrebuiltError:
@@ -98,3 +102,13 @@ def over_samples(
                 raise
             figures.worst.append(None)
     return clock.measured(figures.columns, figures.worst)
+
+
+def _inputs_taken(jit: Any, offered: ArrayFiles) -> ArrayFiles:
+    try:
+        names = [str(each.name) for each in jits.expected_inputs(jit)]
+    except Misfit:
+        return offered
+    if missing := set(names) - offered.keys():
+        raise PrebuiltError(f"it takes {', '.join(missing)}, which the samples lack", "use a latency budget instead")
+    return {name: offered[name] for name in names}

@@ -5,8 +5,11 @@ import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from prebuilt.errors import Misfit
+from prebuilt.internals import jits
 from prebuilt.jobs.tasks.jits import NOTE, ModelSeen
 from prebuilt.worker.check import calls
+from prebuilt.worker.check.replay import Case
 
 
 class Mark(NamedTuple):
@@ -16,34 +19,28 @@ class Mark(NamedTuple):
     kernels: tuple[str, ...]  # their names
 
 
-class Case(NamedTuple):
-    """A call of the plain function. All values are numpy arrays, and the inputs are flat."""
-
-    inputs: list[Any]
-    expected: dict[str, Any]
-
-
 class Note(NamedTuple):
-    marks: frozenset[Mark]
+    marks: frozenset[Mark]  # empty where this tinygrad gives none
     models: tuple[ModelSeen, ...]
     obstacle: str = ""  # why there are no cases
     call: calls.Call | None = None
     captured: Case | None = None  # the script's own capturing call
-    cases: tuple[Case, ...] = ()  # on inputs that it was not captured with
+    cases: tuple[Case, ...] = ()  # on inputs that it was not captured with, an input at a time
     has_state: bool = False  # of its own, besides its arguments
     doubt: str = ""  # why a right pickle might not match the cases
     is_tuned: bool = False  # its kernels may round otherwise than the plain function's
 
 
-def mark_of(captured: Any) -> Mark:
-    """It reads no cached property of a kernel, which would then be pickled with it."""
-    inputs = [(each.shape, each.dtype.name, each.device) for each in calls.expected_by(captured)]
-    if hasattr(captured, "jit_cache"):
-        names = [item.prg.p.name for item in captured.jit_cache if hasattr(item.prg, "p")]
-    else:
-        graph = captured.linear.toposort(gate=lambda uop: uop.op.name != "PROGRAM")
-        names = [uop.src[0].arg.name for uop in graph if uop.op.name == "CALL" and uop.src[0].op.name == "PROGRAM"]
-    return Mark(repr((captured.expected_names, inputs)), tuple(names))
+def mark_of(jit: Any) -> Mark | None:
+    try:
+        inputs = [(each.name, each.shape, each.dtype.name, each.device) for each in jits.expected_inputs(jit)]
+        return Mark(repr(inputs), jits.kernel_names(jit))
+    except Misfit:
+        return None
+
+
+def kernel_count(jit: Any) -> int | None:
+    return len(mark.kernels) if (mark := mark_of(jit)) else None
 
 
 def reason(error: Exception) -> str:

@@ -3,20 +3,22 @@
 None of this makes a tensor, so it can run inside a host's script without changing what that writes.
 """
 
-import functools
-import importlib
-import importlib.util
+import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.inputs import onnx_schema
+from prebuilt.internals import devices, jits, onnx_runner
+from prebuilt.internals.onnx_runner import Supported
+from prebuilt.jobs.tasks.misfits import Check
 from prebuilt.onnx import onnx_graph, onnx_storage
-from prebuilt.onnx.onnx_graph import Graph, Node
+from prebuilt.onnx.onnx_graph import Graph
 from prebuilt.storage.files import StrPath
-from prebuilt.worker import compat
+from prebuilt.worker.doing_without import if_it_fits
 
+CONSTANT = "its output is the same whatever the inputs"
 WITHOUT_NODE = "export the model without that node, or update tinygrad"
 _UPDATE = "export the model without it, or update tinygrad"
 _UP_TO_NODE = "a pickle has fixed shapes, so export the model up to that node, and do the rest in the caller"
@@ -24,20 +26,14 @@ _UP_TO_NODE = "a pickle has fixed shapes, so export the model up to that node, a
 _SIZED_BY = {"NonZero": (0,), "Compress": (1,), "Unique": (0,), "NonMaxSuppression": (0, 1)}
 
 
-@functools.cache
-def frontend() -> Any:
-    """tinygrad's ONNX module, which has moved."""
-    has_moved = importlib.util.find_spec("tinygrad.nn.onnx")
-    return importlib.import_module("tinygrad.nn.onnx" if has_moved else "tinygrad.frontend.onnx")
-
-
 def check_file(path: StrPath) -> Graph:
-    graph, reader = onnx_graph.read(path), frontend()
+    graph = onnx_graph.read(path)
     for node, arguments in onnx_graph.flow(graph, graph.inputs).arguments:
         if source := _source_of(arguments, _SIZED_BY.get(node.op, ())):
             raise PrebuiltError(f"its input {source} decides the shape of the result of the {node}", _UP_TO_NODE)
-    _check_operators(graph, reader)
-    _check_types(graph, reader)
+    with contextlib.suppress(Misfit):  # tinygrad then refuses the model in its own words
+        _check_operators(graph, supported := onnx_runner.supported())
+        _check_types(graph, supported)
     if habit := onnx_storage.first_habit(path):
         raise PrebuiltError(
             f"{habit.description}, which tinygrad misreads",
@@ -49,8 +45,11 @@ def check_file(path: StrPath) -> Graph:
 
 def check_fixed_arguments(graph: Graph) -> None:
     """An axis, offset or shape keeps the value that it had at capture, so no input may decide one."""
+    fixed: Mapping[str, tuple[int, ...]] = {}
+    with if_it_fits(Check.FIXED_ARGUMENTS):
+        fixed = onnx_runner.fixed_arguments()
     for node, arguments in onnx_graph.flow(graph, graph.inputs).arguments:
-        for position in frontend().required_input_python_consts.get(node.op, ()):
+        for position in fixed.get(node.op, ()):
             if position in arguments:
                 raise PrebuiltError(
                     f"its input {arguments[position]} decides argument {position + 1} of a {node}, which tinygrad "
@@ -63,9 +62,9 @@ def _source_of(arguments: dict[int, str], positions: tuple[int, ...]) -> str:
     return next((arguments[position] for position in positions if position in arguments), "")
 
 
-def _check_operators(graph: Graph, reader: Any) -> None:
+def _check_operators(graph: Graph, supported: Supported) -> None:
     nodes = list(onnx_graph.nodes_in(graph))
-    domains = {"", *(domain.value for domain in reader.Domain)}
+    domains = {"", *supported.domains}
     for node in nodes:
         if node.is_function:
             raise PrebuiltError(
@@ -74,19 +73,18 @@ def _check_operators(graph: Graph, reader: Any) -> None:
             )
         if node.domain not in domains:
             raise PrebuiltError(f"this tinygrad does not support the domain {node.domain}, of the {node}", _UPDATE)
-    if unsupported := {node.op: node for node in reversed(nodes) if node.op not in reader.onnx_ops}:
+    if unsupported := {node.op: node for node in reversed(nodes) if node.op not in supported.operators}:
         listed = ", ".join(f"{op} (the {node})" for op, node in sorted(unsupported.items()))
         raise PrebuiltError(f"this tinygrad does not support the operator {listed}", _UPDATE)
-    attribute_types = set(map(int, reader.AttributeType))
     for node in nodes:
         for name, kind in node.attribute_types.items():
-            if kind not in attribute_types:
+            if kind not in supported.attribute_types:
                 raise PrebuiltError(f"this tinygrad cannot read the attribute {name} of the {node}", _UPDATE)
 
 
-def _check_types(graph: Graph, reader: Any) -> None:
+def _check_types(graph: Graph, supported: Supported) -> None:
     """A sequence or an optional, whose type is 0 here, is left to tinygrad."""
-    known = {0, *map(int, reader.OnnxDataType)}
+    known = {0, *supported.element_types}
     for each in onnx_graph.graphs_in(graph):
         for name, number in (each.element_types | {f"the {node}": node.element_type for node in each.nodes}).items():
             if number not in known:
@@ -94,43 +92,28 @@ def _check_types(graph: Graph, reader: Any) -> None:
                 raise PrebuiltError(f"this tinygrad does not support the type {kind}, of {name}", _UPDATE)
 
 
-def varying_branches(graph: Graph) -> list[tuple[Node, str]]:
-    """Each If whose condition depends on an input, with that input."""
-    return [(node, found[0]) for node, found in onnx_graph.flow(graph, graph.inputs).arguments if node.op == "If"]
-
-
 def check_branches(graph: Graph, runner: Any) -> None:
     """After a call. Where an If's branches differ in shape, tinygrad keeps the one that was taken at capture."""
-    for node, source in varying_branches(graph):
-        for parsed in _parsed_nodes(runner):
-            if list(parsed.outputs) == node.outputs and parsed.op == node.op:
-                then, otherwise = (_output_shapes(parsed.opts[name]) for name in ("then_branch", "else_branch"))
-                if then != otherwise:
-                    raise PrebuiltError(
-                        f"its input {source} decides whether the {node} gives the shapes {then} or {otherwise}",
-                        _UP_TO_NODE,
-                    )
-
-
-def _parsed_nodes(runner: Any) -> Iterator[Any]:
-    for node in runner.graph_nodes:
-        yield node
-        for option in node.opts.values():
-            if isinstance(option, type(runner)):
-                yield from _parsed_nodes(option)
-
-
-def _output_shapes(branch: Any) -> list[tuple[int, ...]]:
-    return [tuple(branch.graph_values[name].shape) for name in branch.graph_outputs]
+    with if_it_fits(Check.FIXED_ARGUMENTS):
+        for node, source in onnx_graph.varying_branches(graph):
+            shapes = onnx_runner.branch_shapes(runner, node.outputs)
+            if shapes and shapes[0] != shapes[1]:
+                raise PrebuiltError(
+                    f"its input {source} decides whether the {node} gives the shapes {shapes[0]} or {shapes[1]}",
+                    _UP_TO_NODE,
+                )
 
 
 def explain(graph: Graph, error: Exception, runner: Any, cure: str = WITHOUT_NODE) -> None:
     """When a call of the runner has failed at a node, raises an error that names it."""
-    node = _failing_node(graph, error)
-    if node is None or isinstance(error, PrebuiltError) or compat.known_cause(error):
+    node = None
+    with contextlib.suppress(Misfit):
+        outputs = onnx_runner.outputs_of_failing_node(error)
+        node = next((each for each in onnx_graph.nodes_in(graph) if each.outputs == outputs), None)
+    if node is None or isinstance(error, PrebuiltError) or devices.known_cause(error):
         return
     traceback.print_exception(error)
-    if type(error).__name__ == "JitError":
+    if jits.is_refusal(error):
         check_branches(graph, runner)
         raise PrebuiltError(
             f"tinygrad works out the shape of the result of the {node} from values, which it cannot read while it "
@@ -139,13 +122,3 @@ def explain(graph: Graph, error: Exception, runner: Any, cure: str = WITHOUT_NOD
         ) from None
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
     raise PrebuiltError(f"tinygrad cannot run the {node} ({cause})", cure) from None
-
-
-def _failing_node(graph: Graph, error: Exception) -> Node | None:
-    """The node that the innermost runner had reached."""
-    call = frontend().OnnxRunner.__module__, "__call__"
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for frame in reversed(frames):
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == call and (parsed := frame.f_locals.get("node")):
-            return next((node for node in onnx_graph.nodes_in(graph) if node.outputs == list(parsed.outputs)), None)
-    return None

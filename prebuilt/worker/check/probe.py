@@ -1,5 +1,9 @@
 """Does tinygrad start with these flags?"""
 
+import contextlib
+
+from prebuilt.errors import Misfit
+from prebuilt.internals import devices
 from prebuilt.jobs.tasks import Nothing
 from prebuilt.jobs.tasks.compiling import Started
 
@@ -7,7 +11,9 @@ from prebuilt.jobs.tasks.compiling import Started
 def probe(request: Nothing) -> Started:
     from tinygrad import Device, Tensor
 
-    renderer = type(Device.default.renderer).__name__
+    renderer = ""
+    with contextlib.suppress(Misfit):
+        renderer = devices.renderer_name(Device.DEFAULT)
     if (Tensor([[1.0] * 64] * 4) * 2).sum(axis=1).tolist() != [128.0] * 4:
         raise ArithmeticError("a test kernel gave a wrong result")
     return Started(renderer)

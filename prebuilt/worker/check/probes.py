@@ -8,7 +8,6 @@ import numpy as np
 from prebuilt.jobs.tasks.compiling import StagedModel
 from prebuilt.samples.rows import Arrays
 from prebuilt.samples.sources import Ranges, synthetic
-from prebuilt.storage import files
 
 _CAPTURE_SEED, _REPLAY_SEED = 1, 2
 _SIGNED_SCALES = (1, 1, 1, 1, 16, 16, 256, 256)
@@ -55,7 +54,7 @@ def signed(model: StagedModel) -> Iterator[Arrays]:
 
 def save(path: Path, answers: list[Arrays]) -> None:
     """By position, since an output's name may be any text."""
-    with files.replacing(path) as partial, open(partial, "wb") as file:  # another process may be waiting for it
+    with open(path, "wb") as file:
         np.savez(file, *(array for answer in answers for array in answer.values()))
 
 

@@ -1,6 +1,5 @@
 """The default comparison with onnxruntime. Replay alone would pass a model that tinygrad gets wrong throughout."""
 
-import importlib
 import os
 import pickle
 from pathlib import Path
@@ -13,7 +12,7 @@ from prebuilt.onnx import onnx_storage
 from prebuilt.samples.rows import Array, Arrays
 from prebuilt.storage import files
 from prebuilt.worker import progress
-from prebuilt.worker.check import loose, reference, waiting
+from prebuilt.worker.check import loose, reference
 
 
 class Probed(NamedTuple):
@@ -29,8 +28,6 @@ class Probed(NamedTuple):
 
 def consult(request: Consult) -> list[str]:
     """The digests of the models that agree."""
-    importlib.import_module("onnxruntime")
-    waiting.until_needed()
     agrees: dict[str, bool] = {}
     for path in request.notes.glob(f"*{PROBED}"):
         probed = pickle.loads(path.read_bytes())

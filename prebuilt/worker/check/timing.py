@@ -9,17 +9,21 @@ import numpy as np
 from tinygrad import Device
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.internals import jits
 from prebuilt.jobs.tasks.jits import Time
 from prebuilt.jobs.tasks.measuring import Measured, ModelStep
 from prebuilt.worker import progress
-from prebuilt.worker.check import calls, measuring, saved_jits, values
+from prebuilt.worker.check import calls, loading, measuring, values
 
 
 def time_steps(request: Time) -> Measured:
     progress.phase("timing the saved JITs")
     files = {step.place.file for step in request.steps}
-    jits = {place: jit for file in sorted(files) for place, jit in saved_jits.jits_in(request.folder / file).items()}
-    steps = [_callable(step, saved_jits.at(step.place, jits)) for step in request.steps]
+    found = {file: loading.jits_in(request.folder / file) for file in sorted(files)}
+    steps = []
+    for step in request.steps:
+        file, within = step.place
+        steps.append(_callable(step, loading.jit_at(request.folder / file, within, found[file])))
 
     def run() -> None:
         for step in steps:
@@ -36,16 +40,18 @@ def time_steps(request: Time) -> Measured:
 
 
 def _callable(step: ModelStep, jit: Any) -> Callable[[], object]:
-    names, expected = jit.captured.expected_names, calls.expected_by(jit.captured)
+    expected = jits.expected_inputs(jit)
+    names = [each.name for each in expected if each.name is not None]
     inputs = step.inputs[: len(expected)]
-    given = [(each.name, each.format, each.shape) for each in inputs[: len(names)]]
-    taken = [(str(name), each.dtype.fmt, each.shape) for name, each in zip(names, expected, strict=False)]
+    given = [(each.name, each.dtype, each.shape) for each in inputs[: len(names)]]
+    taken = [(str(name), calls.numpy_name(each.dtype), each.shape) for name, each in zip(names, expected, strict=False)]
     if len(inputs) != len(expected) or not all(map(_fits, given, taken)) or len(given) != len(taken):
         raise PrebuiltError(f"its {step.place} takes other inputs than the candidate's", "use a latency budget instead")
     generator = np.random.default_rng(0)
-    tensors = calls.Call((), {}, inputs).tensors(
-        [values.other_than(each, None, generator) for each in inputs], expected
-    )
+    tensors = [
+        calls.make_tensor(each, values.other_than(each, None, generator), wanted.view)
+        for each, wanted in zip(inputs, expected, strict=True)
+    ]
     named = dict(zip(names, tensors, strict=False))
     args = [named.get(position) for position in range(max((n for n in names if isinstance(n, int)), default=-1) + 1)]
     kwargs = {name: tensor for name, tensor in named.items() if isinstance(name, str)}

@@ -1,25 +1,37 @@
 """Makes a JIT's inputs, and compares its results."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prebuilt.jobs.tasks.measuring import Input
 
-EXACT, LOOSE = 1e-4, 2e-2  # the same kernels; kernels that round otherwise
 _HALF_STEP = 2e-3
 # A warp matrix of plain noise would send most pixels off the frame, where nothing is compared.
 _WARP_NOISE = np.array([0.1, 0.1, 8, 0.1, 0.1, 8, 1e-5, 1e-5, 0.1])
 
 
+class Limit(NamedTuple):
+    """How near a result must be to the one expected, and how a message names the two."""
+
+    relative: float
+    is_by_whole: bool  # whether the size of the whole result excuses an error in a small value
+    whose: str = "its function's"
+    noun: str = ""  # before a result's name
+
+
+EXACT = Limit(1e-4, is_by_whole=False)  # for the same kernels
+LOOSE = Limit(2e-2, is_by_whole=True)  # for kernels that round otherwise
+
+
 def flat(each: Input, data: bytearray | None) -> Any:
-    return None if data is None else np.frombuffer(data, each.format)
+    return None if data is None else np.frombuffer(data, each.dtype)
 
 
 def other_than(each: Input, captured: Any, generator: np.random.Generator) -> Any:
     """Values in the range of those that the JIT was captured with, if they are known, and never the same."""
-    dtype = np.dtype(each.format)
+    dtype = np.dtype(each.dtype)
     like = np.zeros(1, dtype) if captured is None or not each.size else captured
     while True:
         values = (_floats if dtype.kind == "f" else _integers)(each, like, generator).astype(dtype)
@@ -55,37 +67,36 @@ def all_nan(arrays: Mapping[str, Any]) -> list[str]:
     return [name for name, each in arrays.items() if each.size and each.dtype.kind == "f" and np.isnan(each).all()]
 
 
-def difference(actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float) -> str:
+def difference(actual: Mapping[str, Any], expected: Mapping[str, Any], limit: Limit) -> str:
     """How the first of the expected arrays that is not matched differs; empty if all are."""
     for name, wanted in expected.items():
         if name not in actual:
-            return f"it has no {name}, which its function has"
+            return f"it has no {limit.noun}{name}"
         got = actual[name]
-        if (got.dtype, got.size) != (wanted.dtype, wanted.size):
-            return f"its {name} is {got.dtype} {got.shape}, and its function's is {wanted.dtype} {wanted.shape}"
-        if fault := _fault(got.ravel(), wanted.ravel(), tolerance):
-            return f"its {name} {fault}"
+        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+            return f"its {limit.noun}{name} is {got.dtype} {got.shape}, expected {wanted.dtype} {wanted.shape}"
+        if fault := _fault(got.ravel(), wanted.ravel(), limit):
+            return f"its {limit.noun}{name} {fault}"
     return ""
 
 
-def _fault(got: Any, wanted: Any, tolerance: float) -> str:
+def _fault(got: Any, wanted: Any, limit: Limit) -> str:
     if np.array_equal(got, wanted):
         return ""
     if wanted.dtype.kind != "f":
         wrong = np.count_nonzero(got != wanted)
-        allowed = tolerance * wanted.size if tolerance == LOOSE else 0  # a rounding may tip an index
-        return f"differs from its function's in {wrong} of {wanted.size} values" if wrong > allowed else ""
+        allowed = limit.relative * wanted.size if limit.is_by_whole else 0  # a rounding may tip an index
+        return f"differs from {limit.whose} in {wrong} of {wanted.size} values" if wrong > allowed else ""
     finite = np.isfinite(wanted)
     if not np.isfinite(got[finite]).all():
-        return "holds NaN or infinity where its function's does not"
+        return f"holds NaN or infinity where {limit.whose} does not"
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return "lacks a NaN or infinity that its function's has"
+        return f"lacks a NaN or infinity that {limit.whose} has"
     if not finite.any():
         return ""
-    if wanted.dtype == np.float16:
-        tolerance = max(tolerance, _HALF_STEP)
+    tolerance = max(limit.relative, _HALF_STEP) if wanted.dtype == np.float16 else limit.relative
     right = wanted[finite].astype(np.float64)
     error, size = np.abs(got[finite] - right), np.sqrt(np.mean(right**2))
     # Counted up to 1, large values elsewhere cannot excuse a wrong small one.
-    wrong = error > tolerance * (np.abs(right) + (size if tolerance == LOOSE else min(size, 1)))
-    return f"is up to {error.max():.3g} away from its function's, in {wrong.sum()} values" if wrong.any() else ""
+    wrong = error > tolerance * (np.abs(right) + (size if limit.is_by_whole else min(size, 1)))
+    return f"is up to {error.max():.3g} away from {limit.whose}, in {wrong.sum()} values" if wrong.any() else ""

@@ -1,84 +1,104 @@
-"""The built-in compiler: ONNX in, a captured TinyJit out. Also the same model, run to check a host's compiler."""
+"""The built-in compiler: ONNX in, a captured TinyJit out. Also the same model un-JITted, for the replay check."""
 
 import contextlib
-import os
+import pickle
 import sys
 from typing import Any
 
 from tinygrad import Device, TinyJit
 
+from prebuilt.internals import kernels
+from prebuilt.internals.templates import Template
 from prebuilt.jobs.tasks.compiling import Compile, Compiled, Extract, StagedModel
-from prebuilt.worker import compat, progress, work_groups
-from prebuilt.worker.check import probes
-from prebuilt.worker.check.runner import as_arrays, as_tensors
-from prebuilt.worker.compile import model, saving, templates
+from prebuilt.jobs.tasks.misfits import Aid
+from prebuilt.samples.rows import Arrays
+from prebuilt.worker import entries, progress, work_groups
+from prebuilt.worker.check import answers, calls, notes, probes, values
+from prebuilt.worker.compile import model, template_keys
 from prebuilt.worker.compile.metadata import extract
+from prebuilt.worker.doing_without import if_it_fits
 from prebuilt.worker.inject import kernel_cache
 from prebuilt.worker.settings import SETTINGS
 
 
 def compile_model(request: Compile) -> Compiled:
     sys.setrecursionlimit(50_000)  # pickle recurses once per UOp in a chain, such as a large kernel
-    subject = request.model
+    staged = request.model
     progress.phase("reading the model")
     if request.writes_metadata:
-        extract(Extract(subject.original, subject.metadata, subject.input_shapes))
-    kernels = compat.kernels(_saved_jit(subject).captured)
+        extract(Extract(staged.original, staged.metadata, staged.input_shapes))
+    jit = _saved_jit(staged)
     if table := SETTINGS.work_groups:
-        tuned = work_groups.tuned_count(table, kernels)
-        progress.notice(f"{tuned} of {len(kernels)} kernels use a work-group size from the table")
-    return Compiled(len(kernels), kernel_cache.count())
+        launched = kernels.in_jits(jit)
+        tuned = work_groups.tuned_count(table, launched)
+        progress.notice(f"{tuned} of {len(launched)} kernels use a work-group size from the table")
+    return Compiled(notes.kernel_count(jit), kernel_cache.count())
 
 
-def _saved_jit(subject: StagedModel) -> Any:
+def _saved_jit(staged: StagedModel) -> Any:
     _start_device()
-    graph, parts = model.checked_graph(subject), model.parts_of(subject)
-    if not parts or not templates.are_possible():
-        return _captured(model.Function(subject, graph, parts), subject)
-    template = templates.Template(subject, parts)
-    if jit := template.filled():
+    graph, parts, template = model.checked_graph(staged), model.parts_of(staged), None
+    if parts and (key := template_keys.key_of(staged, parts)):
+        with if_it_fits(Aid.TEMPLATES):
+            template = Template({name: weight.data for name, weight in parts.weights.items()})
+    if not template or not key:
+        return _captured(model.Function(staged, graph, parts), staged)
+    if (kept := entries.read(key)) and (jit := template.filled(kept)):
         progress.phase("putting its weights into an earlier capture")
-        saving.save(jit, str(subject.pickle))
-        if subject.awaits_unjitted:  # the replay check has begun, on another core
-            _save_answer(model.Function(subject, graph, parts), subject)
+        _save(jit, staged)
+        if staged.needs_unjitted:
+            _answer(model.Function(staged, graph, parts), staged, probes.checked(staged))
         return jit
-
-    function = model.Function(subject, graph, parts)
-    with template.recording(function) as recorded:
-        jit = _captured(recorded, subject)
-    template.keep(jit, function)
+    function = model.Function(staged, graph, parts)
+    with template.recording():
+        jit = _captured(template.noting_reads(function), staged)
+    with if_it_fits(Aid.TEMPLATES):
+        if made := template.of(jit, function.weights, function.constants):
+            entries.write(key, made)
     return jit
 
 
-def _captured(function: Any, subject: StagedModel) -> Any:
+def _captured(function: Any, staged: StagedModel) -> Any:
     jit = TinyJit(function, prune=True)
-    _save_answer(jit, subject)  # a JIT's first call is a plain run, so this answer costs nothing
+    _answer(jit, staged, probes.checked(staged))  # a JIT's first call is a plain run, so this answer costs nothing
     progress.phase("capturing")
-    with _unemulated():
-        jit(**as_tensors(probes.captured(subject)))
+    with _unemulated(staged):
+        jit(**calls.as_tensors(probes.captured(staged)))
     Device.default.synchronize()
-    saving.save(jit, str(subject.pickle))
+    _save(jit, staged)
     return jit
 
 
-def _unemulated() -> contextlib.AbstractContextManager[None]:
-    if not SETTINGS.stand_in:
+def _save(jit: Any, staged: StagedModel) -> None:
+    with staged.pickle.open("wb") as file:
+        if staged.has_savings:
+            from prebuilt.internals import saving
+
+            saving.save(jit, file)
+        else:
+            pickle.dump(jit, file)
+
+
+def _unemulated(staged: StagedModel) -> contextlib.AbstractContextManager[object]:
+    if not SETTINGS.stand_in or not staged.has_savings:
         return contextlib.nullcontext()
     from prebuilt.workstation.adreno import stand_in
 
     return stand_in.not_emulating_captures()
 
 
-def run_unjitted(request: StagedModel) -> None:
-    os.nice(10)  # beside a host's compiler, on the time that it leaves
+def answer_questions(request: StagedModel) -> None:
+    """With tinygrad's own reading of the whole file."""
     _start_device()
-    _save_answer(model.function_of(request), request)
+    function = model.Function(request, model.checked_graph(request))
+    for probe in answers.questions(request):
+        _answer(function, request, probe)
 
 
 def diagnose(request: StagedModel) -> None:
-    """After a host's script has crashed: raises if the model is the cause. It computes only shapes."""
+    """Raises if tinygrad cannot run the model, whatever the script. It computes only shapes."""
     _start_device()
-    model.function_of(request)(**as_tensors(probes.checked(request)))
+    model.Function(request, model.checked_graph(request))(**calls.as_tensors(probes.checked(request)))
 
 
 def _start_device() -> None:
@@ -86,7 +106,7 @@ def _start_device() -> None:
     Device.default.synchronize()
 
 
-def _save_answer(function: Any, subject: StagedModel) -> None:
+def _answer(function: Any, staged: StagedModel, probe: Arrays) -> None:
     progress.phase("running it without the JIT")
-    result = function(**as_tensors(probes.checked(subject)))
-    probes.save(subject.unjitted, [as_arrays(result, subject.outputs[0])])
+    call = calls.of_model(probe, staged.outputs)
+    answers.give(staged, probe, values.read(call.run(function, list(calls.as_tensors(probe).values()))))

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 from tinygrad import Device, Tensor, dtypes
 
 from prebuilt.errors import PrebuiltError
+from prebuilt.internals import onnx_runner, tensors
 from prebuilt.jobs.tasks.compiling import StagedModel
 from prebuilt.onnx import onnx_graph, onnx_tensors
-from prebuilt.worker import compat
 from prebuilt.worker.check import onnx_checks
-
-CONSTANT = "its output is the same whatever the inputs"
 
 
 class Parts(NamedTuple):
@@ -25,10 +23,9 @@ class Parts(NamedTuple):
 
 def parts_of(model: StagedModel) -> Parts | None:
     """None for a large one: the forks that lower kernels would keep a copy of weights that we had read."""
-    if model.is_large:
+    if model.is_large or not model.has_savings:
         return None
-    is_kept = getattr(onnx_checks.frontend(), "is_dtype_supported", lambda _: True)  # older ones convert the others
-    floats = [name for name in ("float16", "float32") if is_kept(getattr(dtypes, name))]
+    floats = [name for name in ("float16", "float32") if onnx_runner.keeps(getattr(dtypes, name))]
     skeleton = model.source.with_name(f"{os.getpid()}.skeleton")  # beside the external data
     return Parts(skeleton, onnx_tensors.split(model.source, floats, skeleton))
 
@@ -36,25 +33,22 @@ def parts_of(model: StagedModel) -> Parts | None:
 def checked_graph(model: StagedModel) -> onnx_graph.Graph:
     graph = onnx_checks.check_file(model.source)
     if onnx_graph.flow(graph, graph.inputs).outputs.isdisjoint(model.outputs):
-        raise PrebuiltError(CONSTANT, "check the model's export")
+        raise PrebuiltError(onnx_checks.CONSTANT, "check the model's export")
     return graph
 
 
-def function_of(model: StagedModel) -> "Function":
-    return Function(model, checked_graph(model), parts_of(model))
-
-
 class Function:
-    def __init__(self, model: StagedModel, graph: onnx_graph.Graph, parts: Parts | None) -> None:
+    def __init__(self, model: StagedModel, graph: onnx_graph.Graph, parts: Parts | None = None) -> None:
         warnings.filterwarnings("ignore", message="input .* has mismatch on dtype")
         self._model, self._graph = model, graph
-        self._runner = runner = onnx_checks.frontend().OnnxRunner(parts.skeleton if parts else model.source)
-        attributes = (value for node in runner.graph_nodes for value in node.opts.values())
-        self.constants = [each for each in (*runner.graph_values.values(), *attributes) if isinstance(each, Tensor)]
-        self.weights = {name: _on_device(weight) for name, weight in parts.weights.items()} if parts else {}
-        runner.graph_values.update(self.weights)
-        for name in self.weights:
-            runner.graph_inputs.pop(name, None)  # old exporters list weights as inputs
+        self._runner = onnx_runner.module().OnnxRunner(parts.skeleton if parts else model.source)
+        self.constants, self.weights = [], {}
+        if parts:
+            self.constants = onnx_runner.constants(self._runner)
+            # On the device from the start, so that a JIT's two calls have one graph, which is scheduled once.
+            for name, weight in parts.weights.items():
+                self.weights[name] = tensors.with_data(weight.data, weight.shape, getattr(dtypes, weight.dtype))
+            onnx_runner.give_weights(self._runner, self.weights)
 
     def __call__(self, /, **inputs: Any) -> Any:
         try:
@@ -71,11 +65,6 @@ class Function:
             return onnx_checks.WITHOUT_NODE
         guess = f"the free dimensions of {names} were taken as 1, so set input_shapes"
         return f"{guess}; failing that, {onnx_checks.WITHOUT_NODE}"
-
-
-def _on_device(weight: onnx_tensors.Weight) -> Any:
-    """There from the start, so that a JIT's two calls have one graph, which is scheduled once."""
-    return compat.tensor_with(weight.data, weight.shape, getattr(dtypes, weight.dtype))
 
 
 def _result(name: str, output: Any) -> Any:

@@ -16,8 +16,10 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import prebuilt
+from prebuilt.errors import Misfit
 from prebuilt.install import events
 from prebuilt.install.events import Kind
+from prebuilt.internals import devices
 from prebuilt.worker.settings import SETTINGS
 
 _LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -296,10 +298,7 @@ class _ImportSearches:
 def _report_tinygrad() -> None:
     if not (package := getattr(sys.modules.get("tinygrad"), "__file__", None)):
         return
-    from prebuilt.loading import devices
-
-    known = getattr(sys.modules.get("tinygrad.device"), "Device", None)
-    with _unobserved():
+    with _unobserved(), contextlib.suppress(Misfit):  # the pickle still names its device
         _report(Kind.TINYGRAD, os.path.realpath(os.path.dirname(package)))
-        for name in {name.partition(":")[0] for name in getattr(known, "_opened_devices", ())} - {"DISK", "NPY"}:
+        for name in devices.opened():
             _report(Kind.DEVICE, devices.with_renderer(name), devices.chosen())

@@ -7,21 +7,15 @@ import itertools
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
+from prebuilt.internals.qcom.programs import Donor
 from prebuilt.storage import pickles
 from prebuilt.storage.inert import Inert
 from prebuilt.workstation.adreno import opencl
 
 # Before 0.14 a kernel's name ends in a count of its namesakes, which differs from one process to another.
 _NAMESAKES = re.compile(r"(__kernel void \w+?)n\d+\(")
-
-
-class Donor(NamedTuple):
-    name: str  # tinygrad finds the arguments in the binary by this name's length, so the two go together
-    source: str
-    binary: bytes
-    local_size: tuple[int, ...] | None
 
 
 class Donors:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from prebuilt.internals.qcom import runtime
+from prebuilt.workstation.adreno import placeholders
 from prebuilt.workstation.adreno.gpu import Gpu
 from prebuilt.workstation.adreno.launch import Block
 
@@ -30,8 +32,6 @@ class Driver:
         self.fault: Exception | None = None
 
     def replace(self, ops_qcom: Any) -> None:
-        self.kgsl = ops_qcom.kgsl
-        ops_qcom.FileIOInterface = self
         answers: dict[str, Callable[..., Any]] = {
             "DRAWCTXT_CREATE": lambda **_: SimpleNamespace(drawctxt_id=1),
             "SETPROPERTY": lambda **_: None,
@@ -43,9 +43,7 @@ class Driver:
             "GPU_COMMAND": self._submit,
             "DEVICE_WAITTIMESTAMP_CTXTID": lambda **_: self._run(),
         }
-        for name, answer in answers.items():
-            setattr(self.kgsl, f"IOCTL_KGSL_{name}", lambda _, answer=answer, **fields: answer(**fields))
-        ops_qcom.dcache_flush = lambda: SimpleNamespace(fxn=lambda *_: None)  # ARM code, and no GPU to tell
+        self.kgsl = runtime.replace_driver(ops_qcom, self, answers, placeholders.for_source)
 
     def __call__(self, path: str, flags: int) -> Driver:
         return self

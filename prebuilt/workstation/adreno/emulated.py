@@ -6,6 +6,7 @@ from prebuilt.build.executor import Local
 from prebuilt.build.stood_in import ON_A_DEVICE
 from prebuilt.errors import PrebuiltError, missing_extra
 from prebuilt.inputs.snapshot import Snapshot
+from prebuilt.internals.qcom.programs import Donor
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks import adreno
 from prebuilt.kinds import Spec
@@ -15,7 +16,6 @@ from prebuilt.records import check_file
 from prebuilt.records.built import Built
 from prebuilt.storage import digests, files, pickles
 from prebuilt.workstation.adreno import donors
-from prebuilt.workstation.adreno.donors import Donor
 
 _GPU = "QCOM"
 

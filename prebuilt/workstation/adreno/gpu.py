@@ -5,11 +5,12 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.internals import kernels
+from prebuilt.internals.qcom.programs import Program
 from prebuilt.jobs.tasks.adreno import How, KernelRun
-from prebuilt.worker import compat
 from prebuilt.workstation.adreno import opencl, placeholders
 from prebuilt.workstation.adreno.emulator.listing import INSTRUCTION_BYTES, Unknown
 from prebuilt.workstation.adreno.emulator.machine import Translation
@@ -22,8 +23,8 @@ _MOST_COMPILERS = 4
 
 
 class LoadedKernel(NamedTuple):
-    kernel: compat.Kernel
-    program: Any  # tinygrad's QCOMProgram
+    kernel: kernels.Kernel
+    program: Program
 
 
 class Gpu:
@@ -38,11 +39,10 @@ class Gpu:
         self.is_idle = False  # then a launch is checked, and not run
         self.compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
 
-    def register(self, kernel: compat.Kernel, program: Any) -> None:
-        """The program is held for good, so its address is never another's."""
-        if (address := int(program.lib_gpu.va_addr)) not in self.loaded:
-            self.loaded[address] = LoadedKernel(kernel, program)
-            self.untranslated.append(self.loaded[address])
+    def register(self, kernel: kernels.Kernel, program: Program) -> None:
+        if program.address not in self.loaded:
+            self.loaded[program.address] = LoadedKernel(kernel, program)
+            self.untranslated.append(self.loaded[program.address])
 
     def launch(self, registers: Mapping[int, int], code: Block, constants: Block, groups: Triple | None) -> None:
         kernel, program = self.loaded[code.address]
@@ -50,7 +50,7 @@ class Gpu:
             launch = decode(registers, code, constants, groups, self.memory)
             if math.prod(launch.group_size) > program.max_threads:
                 raise PrebuiltError(f"its work group {launch.group_size} is over its limit, {program.max_threads}")
-            if bytes(getattr(program, "imm_vals", b"")) not in launch.constants:
+            if program.immediates not in launch.constants:
                 raise PrebuiltError(
                     "this tinygrad never loads the constants of Mesa's kernels, so a device would compute wrongly too",
                     "qcom-ir3 needs the tinygrad of openpilot 0.11.1, or a later one",
@@ -60,6 +60,8 @@ class Gpu:
         except NoTwin as refusal:
             self._note(KernelRun(kernel.name, How.IMPOSSIBLE, str(refusal)))
             raise PrebuiltError(f"the kernel {kernel.name} cannot run here: {refusal}", "use a device") from None
+        except Misfit:
+            raise
         except PrebuiltError as error:
             cure = error.cure or "compile it again, and if it still fails try it on a device"
             raise PrebuiltError(f"the kernel {kernel.name} failed: {error.cause}", cure) from None
@@ -84,7 +86,7 @@ class Gpu:
         # tinygrad loads many kernels before it runs the first, so clang can work ahead.
         for kernel, program in self.untranslated:
             if not placeholders.is_placeholder(kernel.binary):
-                self._translation(bytes(program.image), self.mesa)
+                self._translation(program.code, self.mesa)
         self.untranslated.clear()
         translation = self._translation(launch.code, self.mesa)()
         is_mesas = not opencl.is_opencl(self.loaded[launch.code_address].kernel.source)

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from prebuilt import machine
 from prebuilt.errors import PrebuiltError
-from prebuilt.storage import cache, digests
-from prebuilt.worker.settings import SETTINGS
+from prebuilt.internals.qcom import runtime
+from prebuilt.storage import digests
+from prebuilt.worker import entries
 
 _SAME_EVERYWHERE = ("-fsigned-char", "-fwrapv", "-ffp-contract=off", "-fno-strict-float-cast-overflow")
 _FREESTANDING = ("-fPIC", "-ffreestanding", "-fno-math-errno", "-fno-jump-tables", "-fno-strict-aliasing")
@@ -22,8 +23,6 @@ _TARGETS = {
 
 def compile_c(source: str) -> bytes:
     """Code that runs at any address, and starts with the source's first function."""
-    from tinygrad.runtime.support.elf import jit_loader
-
     if machine.architecture() not in _TARGETS:
         raise PrebuiltError(f"Adreno kernels run on {' and '.join(_TARGETS)} only", "use such a machine, or a device")
     options = (*_SAME_EVERYWHERE, *_FREESTANDING, *_TARGETS[machine.architecture()])
@@ -32,7 +31,7 @@ def compile_c(source: str) -> bytes:
     if done.returncode:
         raise PrebuiltError(f"clang failed on a kernel: {done.stderr.decode(errors='replace'):.600}")
     try:
-        return bytes(jit_loader(done.stdout))
+        return runtime.linked(done.stdout)
     except RuntimeError as error:
         raise PrebuiltError(
             f"this CPU lacks an instruction that Adreno kernels need, such as F16C ({error})",
@@ -42,9 +41,9 @@ def compile_c(source: str) -> bytes:
 
 def cached(what: bytes, make: Callable[[], bytes]) -> bytes:
     """`what` stands for the source. The cache's folder is already named for tinygrad, clang and the CPU."""
-    path = os.path.join(SETTINGS.kernels, digests.sha256(_own_digest() + what))
-    if (saved := cache.read_entry(path)) is None:
-        cache.write_entry(path, saved := make())
+    key = entries.key_of(_own_digest(), what)
+    if (saved := entries.read(key)) is None:
+        entries.write(key, saved := make())
     return saved
 
 

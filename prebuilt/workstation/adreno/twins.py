@@ -5,12 +5,12 @@ command stream. So it checks the saved weights, order and bindings. It says noth
 """
 
 import ctypes
-import functools
 import re
 from pathlib import Path
-from typing import Any
 
-from prebuilt.worker import compat
+from prebuilt.internals import kernels
+from prebuilt.internals.qcom import sources
+from prebuilt.internals.qcom.programs import Program
 from prebuilt.workstation.adreno import native, opencl
 from prebuilt.workstation.adreno.launch import Image, Launch
 from prebuilt.workstation.adreno.opencl import Passed
@@ -24,14 +24,13 @@ class NoTwin(Exception):
 
 
 class Twin:
-    def __init__(self, kernel: compat.Kernel, program: Any) -> None:
-        """`program` is tinygrad's QCOMProgram, which knows where the arguments are put."""
+    def __init__(self, kernel: kernels.Kernel, program: Program) -> None:
         source = _source_of(kernel)
-        text = _as_c(source, _argument_offsets(source, program))
-        self.function = native.function_of(text)
-        self.image_count = sum(parameter.passed in _IMAGES for parameter in source.parameters)
-        # Mesa numbers the textures in the order of their first use, and drops those with none.
-        self.texture_order = getattr(program, "tex_to_image", range(self.image_count))
+        others = (parameter for parameter in source.parameters if parameter.passed not in _IMAGES)
+        sizes = [8 if each.passed == Passed.POINTER or "long" in each.type else 4 for each in others]
+        self.function = native.function_of(_as_c(source, program.argument_offsets(sizes)))
+        self.image_count = len(source.parameters) - len(sizes)
+        self.texture_order = range(self.image_count) if program.texture_order is None else program.texture_order
 
     def run(self, launch: Launch) -> None:
         bound = dict(enumerate(launch.images))
@@ -45,21 +44,6 @@ class Twin:
             (ctypes.c_int * 3)(*launch.group_size),
             (ctypes.c_void_p * len(_MATH))(*map(native.library_function, _MATH)),
         )
-
-
-def _argument_offsets(source: opencl.KernelSource, program: Any) -> list[int]:
-    """Among the constants, for each parameter that is not an image."""
-    if hasattr(program, "buf_offs"):
-        return list(program.buf_offs)
-    if hasattr(program, "buf_info"):  # before 0.12
-        return [argument.offset for argument in program.buf_info if not argument.type]
-    offsets, end = [], program.buf_off  # Mesa's: one after another, each aligned to its size
-    for parameter in source.parameters:
-        if parameter.passed not in _IMAGES:
-            size = 8 if parameter.passed == Passed.POINTER or "long" in parameter.type else 4
-            offsets.append(end + -end % size)
-            end = offsets[-1] + size
-    return offsets
 
 
 def _as_c(source: opencl.KernelSource, offsets: list[int]) -> str:
@@ -91,44 +75,8 @@ def _as_c(source: opencl.KernelSource, offsets: list[int]) -> str:
     )
 
 
-def _source_of(kernel: compat.Kernel) -> opencl.KernelSource:
+def _source_of(kernel: kernels.Kernel) -> opencl.KernelSource:
     """A device's kernel holds its source. Mesa's holds the lowered instructions, from which tinygrad writes one."""
     if opencl.is_opencl(kernel.source):
         return opencl.parse(kernel.source)
-    return opencl.parse(_renderer().render(_with_pointer_types(kernel.uops)))
-
-
-@functools.cache
-def _renderer() -> Any:
-    """tinygrad's OpenCL renderer, with the operations that IR3 adds."""
-    from tinygrad.renderer.cstyle import OpenCLRenderer
-    from tinygrad.uop.ops import Ops
-
-    renderer = OpenCLRenderer.__new__(OpenCLRenderer)
-    renderer.code_for_op = {
-        **OpenCLRenderer.code_for_op,
-        Ops.FDIV: lambda a, b, _: f"({a}/{b})",
-        Ops.MAX: lambda a, b, _: f"max({a},{b})",
-    }
-    return renderer
-
-
-def _with_pointer_types(uops: list[Any]) -> list[Any]:
-    """Before 0.14, C needs the pointer types and casts that lowering for IR3 leaves out."""
-    from tinygrad import dtype
-
-    if not hasattr(dtype, "PtrDType"):
-        return uops
-    typed: dict[Any, Any] = {}
-    lines = []
-    for uop in uops:
-        line = uop.replace(src=tuple(typed.get(source, source) for source in uop.src))
-        if line.op.name == "INDEX":
-            line = line.replace(dtype=line.src[0].dtype)
-        elif line.op.name in ("LOAD", "STORE") and line.src[0].op.name == "INDEX":
-            index, value = line.src[0], line if line.op.name == "LOAD" else line.src[1]
-            if value.dtype.count > 1 and not compat.is_image(index):
-                lines.append(index.cast(value.dtype.ptr(index.dtype.size, index.dtype.addrspace)))
-                line = line.replace(src=(lines[-1], *line.src[1:]))
-        lines.append(typed.setdefault(uop, line))
-    return list(dict.fromkeys(lines))
+    return opencl.parse(sources.opencl_of(kernel))

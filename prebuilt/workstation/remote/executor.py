@@ -99,7 +99,9 @@ class Remote:
         far = bundle.add_tree(near, job.recipe, job.package, inputs=runs_scripts)
         if runs_scripts:
             bundle.add_names(near, far, needs.at_first(job))
-        request = Request(Work(far, job.recipe, machine.cpu(), measure, tuple(job.invocation.variables)))
+        request = Request(
+            Work(far, job.recipe, machine.cpu(), measure, tuple(job.invocation.variables), job.invocation.cache_use)
+        )
         summary = job.stage.path / observing.SIGHTINGS
         while True:
             log: list[str] = []

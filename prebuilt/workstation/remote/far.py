@@ -69,7 +69,7 @@ def _run_job(work: Work, folder: str, link: Link) -> Answer:
         return Answer(declined="its CPU's code would not run on this one")
     if not toolchain.version_of("numpy"):
         raise PrebuiltError("its Python has no numpy", "install it, or name another with ?python=PATH")
-    invocation = Invocation(dict.fromkeys(work.variables, ""), is_far=True)
+    invocation = Invocation(dict.fromkeys(work.variables, ""), is_far=True, cache_use=work.cache_use)
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         job = Job(declaration, work.recipe, os.path.join(checkout, "tinygrad"), staged, console, invocation)
         if gpu := Local().absent_gpu(job):

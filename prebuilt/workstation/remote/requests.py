@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from prebuilt.inputs.declaration import Declaration
+from prebuilt.jobs.environment import CacheUse
 from prebuilt.jobs.tasks.jits import Measurement
 from prebuilt.jobs.tasks.measuring import Measured
 from prebuilt.machine import Cpu
@@ -18,6 +19,7 @@ class Work(NamedTuple):
     cpu: Cpu  # the near side's
     measure: Measurement | None = None  # None for a compile
     variables: tuple[str, ...] = ()  # the names alone of scons's ENV, for the notice about those that are read
+    cache_use: CacheUse | None = None
 
 
 class Request(NamedTuple):

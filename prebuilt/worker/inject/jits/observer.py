@@ -3,8 +3,6 @@
 It only reads. A tensor that it made, or a kernel that it lowered, would change the numbers in the script's pickles.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
@@ -15,118 +13,140 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tinygrad.dtype import dtypes
-from tinygrad.helpers import ContextVar
-from tinygrad.tensor import Tensor
+import numpy as np
+from tinygrad import Tensor
 
-from prebuilt.storage import digests
-from prebuilt.worker.check import calls, notes, saved_jits
-from prebuilt.worker.inject.jits import forgetting, onnx_guard
+from prebuilt.errors import Misfit
+from prebuilt.internals import jits, onnx_runner, tensors
+from prebuilt.internals.patching import Patches
+from prebuilt.jobs.tasks.misfits import Check
+from prebuilt.loading.jits import jit_class
+from prebuilt.samples.rows import Arrays
+from prebuilt.worker.check import calls, notes
+from prebuilt.worker.doing_without import if_it_fits
 from prebuilt.worker.inject.jits.assignments import Assignments
 from prebuilt.worker.inject.jits.bindings import Bindings
 from prebuilt.worker.inject.jits.seen import Capture, Fed, ModelRun, SeenCall, SeenJit, Settings
 
 
+class _JitCall:
+    """One call of a JIT, while it lasts."""
+
+    def __init__(self, jit: Any) -> None:
+        self.jit = jit
+        self.seen: SeenJit | None = None  # once it has run its function
+        self.given: list[Any] = []
+
+
 class Observer:
-    def __init__(self, begin: Callable[[], None], finish: Callable[[Observer], None]) -> None:
+    def __init__(self, finish: Callable[["Observer"], None]) -> None:
         self.calls = 0
         self.pickled: list[SeenJit] = []
         self.captures: list[Capture] = []
         self.assignments = Assignments()
-        self._begin, self._finish, self._pid = begin, finish, 0
+        self._finish, self._pid, self._patches = finish, 0, Patches()
         self._by_jit: weakref.WeakKeyDictionary[Any, SeenJit] = weakref.WeakKeyDictionary()
-        self._by_capture: dict[int, SeenJit] = {}
-        self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._capturing: SeenJit | None = None
+        self._by_saved_part: dict[int, SeenJit] = {}
+        self._saved_classes: set[type] = set()
+        self._call: _JitCall | None = None
+        self._running: SeenJit | None = None  # whose function
         self._model_ends: tuple[dict[str, Any], Any] | None = None  # the last model's inputs and first output
-        self._is_in_function = False
         self._is_finished = False
 
     def watch_jits(self) -> None:
-        jit_class, capture_class = saved_jits.classes()
-        call, reduce = jit_class.__call__, capture_class.__reduce__
+        self._patches.wrap(jit_class(), "__init__", self._make_jit)
+        self._patches.wrap(jit_class(), "__call__", self._call_jit)
+        self.assignments.watch(self._patches, lambda: bool(self.captures) and not self._running)
 
-        def observed_call(jit: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_finished:
-                return call(jit, *args, **kwargs)
-            if not self.calls:
-                self._begin()
-            self.calls += 1
-            if jit.cnt > 1 or jit.fxn is None:
-                return call(jit, *args, **kwargs)
-            return self._early_call(jit, lambda: call(jit, *args, **kwargs))
+    def _make_jit(self, initialise: Any, jit: Any, /, *args: Any, **kwargs: Any) -> None:
+        def watched(function: Any) -> Any:
+            @functools.wraps(function, updated=())
+            def run(*args: Any, **kwargs: Any) -> Any:
+                return self._run_function(function, args, kwargs)
 
-        def observed_reduce(captured: Any) -> Any:
-            if seen := self._by_capture.get(id(captured)):
-                self._note_pickling(seen, captured)
-            return reduce(captured)
+            return run if callable(function) and not jits.is_capture(function) else function
 
-        jit_class.__call__, capture_class.__reduce__ = observed_call, observed_reduce
-        self.assignments.watch(lambda: bool(self.captures) and not (self._is_in_function or self._is_finished))
+        if args:
+            initialise(jit, watched(args[0]), *args[1:], **kwargs)
+        else:
+            initialise(jit, **{name: watched(value) for name, value in kwargs.items()})
 
-    def _early_call(self, jit: Any, call: Callable[[], Any]) -> Any:
-        """The plain call or the capturing one. The arguments are read inside, where tinygrad has realised them."""
-        function, is_capture, made = jit.fxn, jit.cnt == 1, []
-        if not is_capture or jit not in self._by_jit:
-            self._by_jit[jit] = SeenJit(function)
-        seen = self._by_jit[jit]
-        seen.bindings.append(Bindings(function))
-        if _pickles_no_counts(jit):
-            seen.bindings[-1].keep()
-
-        def reading_arguments(*args: Any, **kwargs: Any) -> Any:
-            with _noting_obstacles(seen if is_capture else None):
-                described, tensors = calls.describe(args, kwargs)
-                made.append((SeenCall(described, [calls.contents(tensor) for tensor in tensors], {}), tensors))
-            given = _sources(kwargs)
-            result = function(*args, **kwargs)
-            if is_capture and not args and len(seen.models) == 1 and isinstance(result, Tensor):
-                seen.is_model = self._model_ends == (given, _source(result))
-            self._model_ends = None
-            return result
-
-        jit.fxn, outer, self._capturing = reading_arguments, self._capturing, seen if is_capture else self._capturing
-        was_in_function, self._is_in_function = self._is_in_function, True
+    def _call_jit(self, call: Any, jit: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
+        this = _JitCall(jit)
+        outer, self._call = self._call, this
         try:
-            result = call()
+            result = call(jit, *args, **kwargs)
         finally:
-            jit.fxn, self._capturing, self._is_in_function = function, outer, was_in_function
-        with _noting_obstacles(seen if is_capture else None):
-            for seen_call, tensors in made:
-                seen_call.results.update(_whole(seen_call.call.results(result, tensors)))
-            if jit.captured is not None:
-                self._note_capture(seen, jit.captured, made[0][0] if made else None)
-            elif made:
-                seen.first = made[0][0]
+            self._call = outer
+        if seen := this.seen:
+            with _noting_obstacles(seen):
+                if seen.capture:
+                    seen.capture.results.update(_whole(seen.capture.call.results(result, this.given)))
+            with _noting_obstacles(seen):
+                self._note_capture(seen, jit)
         return result
 
-    def _note_capture(self, seen: SeenJit, captured: Any, call: SeenCall | None) -> None:
-        self._by_capture[id(captured)] = seen
-        weakref.finalize(captured, self._note_release, id(captured)).atexit = False
-        seen.capture, seen.settings, seen.captured_at = call, _settings(), self.calls
-        if call:
-            self.captures.append(Capture(self.calls, code_of(seen.function), call.call.inputs))
-        seen.expected = calls.expected_by(captured)
-        if any(each.variables for each in seen.expected):
-            raise calls.Unrepeatable("an argument of it depends on a symbolic variable")
-
-    def _note_release(self, capture: int) -> None:
-        """Its models would have gone with it. We keep their weights alone."""
-        for run in self._by_capture.pop(capture).models:
-            forgetting.forget_results(run.runner)
-
-    def _note_pickling(self, seen: SeenJit, captured: Any) -> None:
-        seen.pickled_at = self.calls
-        seen.picklings += 1
-        for bindings in seen.bindings:
-            bindings.keep()
-        if seen not in self.pickled:
-            self.pickled.append(seen)
+    def _run_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The arguments are read here, where tinygrad has realised them."""
+        if not (this := self._call) or this.seen or self._is_finished:  # the script itself is calling it
+            return function(*args, **kwargs)
+        if (seen := self._by_jit.get(this.jit)) is None or seen.picklings:
+            seen = self._by_jit[this.jit] = SeenJit(function)
+        this.seen = seen
+        seen.first, seen.capture, seen.obstacle, seen.models = seen.capture, None, "", []
+        seen.bindings[:] = [*seen.bindings[-1:], Bindings(function)]
+        if not jits.pickles_reference_counts(this.jit):
+            seen.bindings[-1].keep()
         with _noting_obstacles(seen):
-            seen.marks.add(notes.mark_of(captured))
+            call, this.given = calls.describe(args, kwargs)
+            seen.capture = SeenCall(call, list(map(_contents, this.given)), {})
+        origins = _origins(kwargs)
+        outer, self._running = self._running, seen
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._running = outer
+        is_like_a_model = not args and len(seen.models) == 1 and isinstance(result, Tensor) and bool(origins)
+        seen.is_model = is_like_a_model and self._model_ends == (origins, _origins({"": result}))
+        self._model_ends = None
+        return result
+
+    def _note_capture(self, seen: SeenJit, jit: Any) -> None:
+        if (saved := jits.saved_part(jit)) is None:
+            return
+        if id(saved) not in self._by_saved_part:
+            weakref.finalize(saved, self._note_release, id(saved)).atexit = False
+        self._by_saved_part[id(saved)] = seen
+        if type(saved) not in self._saved_classes:
+            self._saved_classes.add(type(saved))
+            self._patches.wrap(type(saved), "__reduce_ex__", self._note_pickling)
+        seen.settings, seen.captured_at = _settings(), self.calls
+        seen.mark, seen.views = notes.mark_of(jit), calls.views_of(jit)
+        if seen.capture and len(seen.bindings) > 1:
+            self.captures.append(Capture(self.calls, code_of(seen.function), seen.capture.call.inputs))
+        with contextlib.suppress(Misfit):
+            if any(each.is_symbolic for each in jits.expected_inputs(jit)):
+                raise calls.Unrepeatable("an argument of it depends on a symbolic variable")
+
+    def _note_release(self, saved: int) -> None:
+        """The script dropped this JIT, but we still hold its OnnxRunners. Free all their tensors but the weights."""
+        with contextlib.suppress(Misfit):
+            for run in self._by_saved_part.pop(saved).models:
+                onnx_runner.forget_results(run.runner)
+
+    def _note_pickling(self, reduce: Any, saved: Any, protocol: int) -> Any:
+        if seen := self._by_saved_part.get(id(saved)):
+            seen.pickled_at = self.calls
+            seen.picklings += 1
+            for bindings in seen.bindings:
+                bindings.keep()
+            if seen not in self.pickled:
+                self.pickled.append(seen)
             if self._pid != os.getpid():
                 self._pid = os.getpid()
                 self._finish_at_exit()
+        return reduce(saved, protocol)
 
     def _finish_at_exit(self) -> None:
         """`atexit` is too late: by then no thread can start. These handlers run before it, the last one first."""
@@ -143,32 +163,18 @@ class Observer:
         has_failed = hasattr(sys, "last_value")
         if self._pid == os.getpid() and not self._is_finished and not has_failed:
             self._is_finished = True
+            self._patches.restore()
             with contextlib.redirect_stdout(sys.stderr):  # a script's standard output may be its pickle
                 self._finish(self)
 
-    def watch_models(self, module: Any) -> None:
-        onnx_guard.install(module)
-        runner_class = module.OnnxRunner
-        initialise, call = runner_class.__init__, runner_class.__call__
-
-        @functools.wraps(initialise)
-        def observed_init(runner: Any, model_path: Any, *args: Any, **kwargs: Any) -> None:
-            initialise(runner, model_path, *args, **kwargs)
-            is_file = isinstance(model_path, str | os.PathLike)  # perhaps a copy that will soon be gone
-            self._digests[runner] = digests.of_bytes([model_path]) if is_file else ""
-
-        @functools.wraps(call)
-        def observed_call(runner: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-            seen = self._capturing
-            outputs = call(runner, inputs, *args, **kwargs)
-            if seen and runner in self._digests:  # the branch of an If is a runner too, made otherwise
-                with _noting_obstacles(seen):
-                    fed = {name: _fed(inputs[name], spec) for name, spec in runner.graph_inputs.items()}
-                    seen.models.append(ModelRun(runner, self._digests[runner], fed, _settings()))
-                    self._model_ends = _sources(inputs), _source(next(iter(outputs.values())))
-            return outputs
-
-        runner_class.__init__, runner_class.__call__ = observed_init, observed_call
+    def note_model(self, runner: Any, digest: str, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+        """After each call of an OnnxRunner."""
+        if seen := self._running:
+            with _noting_obstacles(seen), if_it_fits(Check.MODELS):
+                declared = onnx_runner.declared_inputs(runner)
+                fed = {name: _fed(inputs[name], *declared[name]) for name in declared}
+                seen.models.append(ModelRun(runner, digest, fed, _settings() or {}))
+                self._model_ends = _origins(inputs), _origins({"": next(iter(outputs.values()))})
 
 
 def code_of(function: Any) -> Any:
@@ -176,47 +182,45 @@ def code_of(function: Any) -> Any:
     return getattr(getattr(function, "func", function), "__code__", type(function))
 
 
-def _pickles_no_counts(jit: Any) -> bool:
-    """Before 0.13 a JIT holds bare buffers, and their pickles tell whether a tensor still refers to them."""
-    return hasattr(jit, "add_linear")
+def _settings() -> Settings | None:
+    try:
+        return tensors.settings()
+    except Misfit:
+        return None
 
 
-def _settings() -> Settings:
-    return {name: variable.value for name, variable in ContextVar._cache.items() if name != "DEBUG"}
-
-
-def _fed(value: Any, declared: Any) -> Fed:
+def _fed(value: Any, shape: tuple[Any, ...], dtype: Any) -> Fed:
     if isinstance(value, Tensor):
         return Fed(tuple(value.shape), value.dtype, value.device)
-    return Fed(tuple(getattr(value, "shape", declared.shape)), declared.dtype, "")
+    return Fed(tuple(getattr(value, "shape", shape)), dtype, "")
 
 
-def _source(value: Any) -> Any:
-    """What a tensor is computed from, if moves between devices and casts between floats do not count."""
-    uop = getattr(value, "uop", None)
-    while uop is not None and (uop.op.name in ("COPY", "CONTIGUOUS") or _is_float_cast(uop)):
-        uop = uop.src[0]
-    return uop
+def _origins(named: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return {name: tensors.origin(value) for name, value in named.items()}
+    except Misfit:
+        return {}
 
 
-def _is_float_cast(uop: Any) -> bool:
-    return uop.op.name == "CAST" and all(dtypes.is_float(each.dtype) for each in (uop, uop.src[0]))
+def _contents(tensor: Any) -> bytearray | None:
+    with if_it_fits(Check.CAPTURE):
+        return tensors.contents(tensor)
+    return None
 
 
-def _sources(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _source(value) for name, value in values.items()}
-
-
-def _whole(tensors: dict[str, Any]) -> dict[str, tuple[str, bytearray]]:
-    whole = {name: each for name, each in tensors.items() if each.dtype.fmt and calls.is_whole(each)}
-    return {name: (each.dtype.fmt, data) for name, each in whole.items() if (data := calls.contents(each))}
+def _whole(results: dict[str, Any]) -> Arrays:
+    found = {}
+    with if_it_fits(Check.CAPTURE):
+        for name, each in results.items():
+            if (dtype := calls.numpy_name(each.dtype)) and tensors.is_whole(each) and (data := tensors.contents(each)):
+                found[name] = np.frombuffer(data, dtype).reshape(each.shape)
+    return found
 
 
 @contextlib.contextmanager
-def _noting_obstacles(seen: SeenJit | None) -> Iterator[None]:
+def _noting_obstacles(seen: SeenJit) -> Iterator[None]:
     """Whatever goes wrong in the observer, the script goes on."""
     try:
         yield
     except Exception as error:
-        if seen:
-            seen.obstacle = notes.reason(error)
+        seen.obstacle = seen.obstacle or notes.reason(error)

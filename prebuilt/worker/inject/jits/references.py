@@ -1,22 +1,26 @@
 """Runs the plain function of each pickled JIT, in the script's process, after the script has ended."""
 
-import contextlib
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tinygrad import Context, Tensor
-from tinygrad.tensor import all_tensors
 
+from prebuilt.internals import onnx_runner, tensors
+from prebuilt.internals.patching import Patches
+from prebuilt.jobs.tasks import misfits
 from prebuilt.jobs.tasks.jits import ModelSeen
+from prebuilt.jobs.tasks.misfits import Check
 from prebuilt.worker import progress
 from prebuilt.worker.check import calls, notes, values
-from prebuilt.worker.inject.jits import forgetting
+from prebuilt.worker.check.replay import Case
+from prebuilt.worker.doing_without import if_it_fits
 from prebuilt.worker.inject.jits.observer import Observer, code_of
 from prebuilt.worker.inject.jits.seen import SeenCall, SeenJit
+from prebuilt.worker.settings import SETTINGS
 
 _SEED = 2
 
@@ -32,7 +36,7 @@ def write_notes(observer: Observer, folder: Path) -> None:
                 doubt="it keeps state of its own, which other calls may have changed since it was saved"
             )
         if (keeps_state or has_new_weights) and note.captured:  # what one JIT changes, another may read
-            note = note._replace(captured=notes.Case(note.captured.inputs, {}))
+            note = note._replace(captured=Case(note.captured.inputs, {}))
         notes.write(folder, note)
 
 
@@ -41,13 +45,13 @@ def _note(seen: SeenJit, observer: Observer) -> notes.Note:
         ModelSeen(run.digest, {name: each.shape for name, each in run.inputs.items()}, seen.is_model)
         for run in seen.models
     )
-    note = notes.Note(frozenset(seen.marks), models, seen.obstacle)
+    note = notes.Note(frozenset(filter(None, [seen.mark])), models, seen.obstacle)
     if note.obstacle:
         return note
     try:
         if seen.bindings[-1].have_changed():
             seen.bindings[0].restore()
-        with Context(**seen.settings):
+        with Context(**seen.settings or {}):
             return _with_cases(note, _Function(seen), _was_reused(seen, observer))
     except calls.Unrepeatable as error:
         return note._replace(obstacle=str(error))
@@ -66,18 +70,18 @@ def _was_reused(seen: SeenJit, observer: Observer) -> bool:
 
 
 def _with_cases(note: notes.Note, function: "_Function", was_reused: bool) -> notes.Note:
-    """One call of the function is enough for most JITs, and it is the dear part of the check."""
-    cases = [function.on_new_inputs()]
-    if function.has_state:
-        cases.append(function.on_new_inputs())
-    elif was_reused and function.has_changed():
+    cases = function.on_new_inputs()
+    if not function.has_state and was_reused and function.has_changed():
         raise calls.Unrepeatable("the script changed what its function computes, after the first call")
+    is_tuned = any(os.environ.get(name, "0") != "0" for name in ("JITBEAM", "IGNORE_JIT_FIRST_BEAM"))
+    if function.seen.settings is None:
+        misfits.note(SETTINGS.scratch, Check.ROUNDING, "this tinygrad does not tell the settings of a capture")
     return note._replace(
         call=function.call.portable(),
         captured=function.case_of(function.seen.capture),
         cases=tuple(cases),
         has_state=function.has_state,
-        is_tuned=any(os.environ.get(name, "0") != "0" for name in ("JITBEAM", "IGNORE_JIT_FIRST_BEAM")),
+        is_tuned=is_tuned or function.seen.settings is None,
     )
 
 
@@ -85,26 +89,45 @@ class _Function:
     def __init__(self, seen: SeenJit) -> None:
         assert seen.capture
         self.seen, self.call, self.has_state = seen, seen.capture.call, False
+        self.shows_state = True  # whether this tinygrad lets us see an assignment to older memory
         self.captured = list(map(values.flat, self.call.inputs, seen.capture.inputs))
         self.own = self.case_of(seen.first) or self.case_of(seen.capture)
         self.generator = np.random.default_rng(_SEED)
 
-    def case_of(self, seen: SeenCall | None) -> notes.Case | None:
+    def case_of(self, seen: SeenCall | None) -> Case | None:
         if not seen or seen.call.inputs != self.call.inputs or None in seen.inputs:
             return None
-        results = {name: np.frombuffer(data, form) for name, (form, data) in seen.results.items()}
-        return notes.Case(list(map(values.flat, self.call.inputs, seen.inputs)), results)
+        return Case(list(map(values.flat, self.call.inputs, seen.inputs)), seen.results)
 
-    def on_new_inputs(self) -> notes.Case:
-        inputs = [
+    def on_new_inputs(self) -> list[Case]:
+        """From one set of inputs to another, an input at a time, which shows an input that a JIT ignores.
+
+        A call of the function is the dear part of the check, and most JITs of one input need just one.
+        """
+        last = self._drawn()
+        varied = [number for number in range(len(last)) if not self._is_weight(number)]
+        chain = [last]
+        if len(varied) > 1:
+            chain = [self._drawn()]
+            for number in varied:
+                chain.append([last[number] if at == number else each for at, each in enumerate(chain[-1])])
+        cases = [Case(inputs, self._run(inputs)) for inputs in chain]
+        if not self.shows_state:  # then a second call on the same inputs must show it
+            cases.append(Case(last, self._run(last)))
+            self.has_state = bool(values.difference(cases[-1].expected, cases[-2].expected, values.EXACT))
+        elif self.has_state and len(cases) == 1:
+            cases.append(Case(inputs := self._drawn(), self._run(inputs)))
+        return cases
+
+    def _drawn(self) -> list[Any]:
+        return [
             captured if self._is_weight(number) else values.other_than(each, captured, self.generator)
             for number, (each, captured) in enumerate(zip(self.call.inputs, self.captured, strict=True))
         ]
-        return notes.Case(inputs, self._run(inputs))
 
     def _is_weight(self, number: int) -> bool:
         """Early tinygrads take the tensors in a container for weights. So do we, unless the script varied them."""
-        is_input = number < len(self.seen.expected)
+        is_input = number < len(self.seen.views) or not self.seen.mark
         return not is_input and bool(self.own and np.array_equal(self.own.inputs[number], self.captured[number]))
 
     def has_changed(self) -> bool:
@@ -116,30 +139,28 @@ class _Function:
             return False
         return not values.difference(self._run(self.own.inputs), now, values.EXACT)
 
-    def _run(self, inputs: list[Any]) -> dict[str, Any]:
-        for model in self.seen.models:
-            forgetting.forget_constants(model.runner)
+    def _run(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        with if_it_fits(Check.FIXED_ARGUMENTS):
+            for model in self.seen.models:
+                onnx_runner.forget_constants(model.runner)
+        views = dict(enumerate(self.seen.views))
         with self._noting_state():
-            results = self.call.run(self.seen.function, self.call.tensors(inputs, self.seen.expected))
+            named = enumerate(zip(self.call.inputs, inputs, strict=True))
+            given = [calls.make_tensor(each, array.copy(), views.get(number)) for number, (each, array) in named]
+            results = self.call.run(self.seen.function, given)
         return values.read(results)
 
-    @contextlib.contextmanager
-    def _noting_state(self) -> Iterator[None]:
+    def _noting_state(self) -> Patches:
         """A function has state if it assigns to a tensor that was there before its arguments were."""
-        earlier = {tensor.uop.base for reference in list(all_tensors) if (tensor := reference()) is not None}
-        standard = {name: getattr(Tensor, name) for name in ("assign", "__setitem__")}
 
-        def noting(method: Any) -> Any:
-            def assign(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-                self.has_state |= tensor.uop.base in earlier and tensor.uop.base.realized is not None
-                return method(tensor, *args, **kwargs)
+        def noting(assign: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            self.has_state |= existed(tensor)
+            return assign(tensor, *args, **kwargs)
 
-            return assign
-
-        for name, method in standard.items():
-            setattr(Tensor, name, noting(method))
-        try:
-            yield
-        finally:
-            for name, method in standard.items():
-                setattr(Tensor, name, method)
+        patches, self.shows_state = Patches(), False
+        with if_it_fits(Check.STATE):
+            existed = tensors.existing_now()
+            for name in ("assign", "__setitem__"):
+                patches.wrap(Tensor, name, noting)
+            self.shows_state = True
+        return patches

@@ -1,5 +1,6 @@
 """Calls the OnnxRunners of a script that has ended, as its saved JITs called them, on inputs of our own."""
 
+import contextlib
 import json
 import math
 import os
@@ -10,16 +11,15 @@ from typing import Any
 import numpy as np
 from tinygrad import Context, Tensor, TinyJit
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.internals import onnx_runner
 from prebuilt.jobs.tasks.jits import MEASURED, ModelSamples, Rerun, RunnerMeasured
 from prebuilt.jobs.tasks.measuring import Input, Measured
 from prebuilt.samples import rows
 from prebuilt.storage import typed
 from prebuilt.worker import progress
-from prebuilt.worker.check import measuring, values
-from prebuilt.worker.check.runner import Runner, as_tensors
+from prebuilt.worker.check import calls, measuring, values
 from prebuilt.worker.check.second_opinion import Probed
-from prebuilt.worker.inject.jits import forgetting
 from prebuilt.worker.inject.jits.observer import Observer
 from prebuilt.worker.inject.jits.seen import ModelRun
 
@@ -30,9 +30,11 @@ def probe(observer: Observer, notes: Path) -> None:
         try:
             generator, feed = np.random.default_rng(0), {}
             for name, (shape, dtype, device) in run.inputs.items():
-                flat = values.other_than(Input(name, shape, math.prod(shape), dtype.fmt, device), None, generator)
+                flat = values.other_than(
+                    Input(name, shape, math.prod(shape), calls.numpy_name(dtype), device), None, generator
+                )
                 feed[name] = flat.reshape(shape)
-            forgetting.forget_constants(run.runner)
+            _forget_constants(run)
             with Context(**run.settings):
                 outputs = run.runner(
                     {name: Tensor(feed[name], device=run.inputs[name].device or None) for name in feed}
@@ -74,8 +76,13 @@ def _measured(run: ModelRun, samples: ModelSamples) -> Measured:
 
     prepared, jit = samples.prepared, TinyJit(compute, prune=True)
     first = rows.read(*prepared.inputs, 0)
-    forgetting.forget_constants(run.runner)
+    _forget_constants(run)
     with Context(**run.settings):
         for _ in range(2):  # the second call captures
-            jit(**as_tensors({name: first[name] for name in run.inputs}, dict.fromkeys(run.inputs, "NPY")))
-        return measuring.over_samples(Runner(jit, samples.outputs.first), prepared, samples.outputs.cuts)
+            jit(**calls.as_tensors({name: first[name] for name in run.inputs}, dict.fromkeys(run.inputs, "NPY")))
+        return measuring.over_samples(jit, samples.outputs.first, prepared, samples.outputs.cuts)
+
+
+def _forget_constants(run: ModelRun) -> None:
+    with contextlib.suppress(Misfit):  # the record says so already
+        onnx_runner.forget_constants(run.runner)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from prebuilt.jobs.tasks.measuring import Input
+from prebuilt.samples.rows import Arrays
 from prebuilt.worker.check import calls, notes
 from prebuilt.worker.inject.jits.bindings import Bindings
 
@@ -14,7 +15,7 @@ Settings = dict[str, Any]  # of tinygrad's context variables
 class SeenCall(NamedTuple):
     call: calls.Call
     inputs: list[bytearray | None]
-    results: dict[str, tuple[str, bytearray]]  # the format and bytes of those that fill a buffer
+    results: Arrays  # those that fill a buffer
 
 
 class Fed(NamedTuple):
@@ -40,16 +41,18 @@ class Capture(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class SeenJit:
+    """A JIT runs its function twice: plainly, and then to capture it."""
+
     function: Callable[..., Any]
-    bindings: list[Bindings] = dataclasses.field(default_factory=list)  # before each of these two calls
-    first: SeenCall | None = None  # tinygrad makes a JIT's first call without the JIT
+    bindings: list[Bindings] = dataclasses.field(default_factory=list)  # before each of these two runs
+    first: SeenCall | None = None
     capture: SeenCall | None = None
-    settings: Settings = dataclasses.field(default_factory=dict)
-    expected: list[calls.Expected] = dataclasses.field(default_factory=list)
+    settings: Settings | None = None  # None where this tinygrad does not tell
+    views: list[Any] = dataclasses.field(default_factory=list)
     models: list[ModelRun] = dataclasses.field(default_factory=list)
     is_model: bool = False  # it takes just one model's inputs, by their names, and returns its first output
     obstacle: str = ""  # why it cannot be checked
     captured_at: int = 0  # this and `pickled_at` count the calls of all JITs
     pickled_at: int = 0
     picklings: int = 0
-    marks: set[notes.Mark] = dataclasses.field(default_factory=set)
+    mark: notes.Mark | None = None

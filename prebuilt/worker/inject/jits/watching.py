@@ -1,14 +1,14 @@
-"""Puts the observer into a script's process. tinygrad and numpy are imported only when the script has need of them."""
+"""Puts the observer into a script's process, once that has imported tinygrad."""
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from prebuilt.protocol import JIT_CALLED, JIT_NOTES
-from prebuilt.worker.inject import hooks
+from prebuilt.internals import onnx_runner, patching
+from prebuilt.protocol import JIT_NOTES
 from prebuilt.worker.settings import SETTINGS
 
 if TYPE_CHECKING:
@@ -16,19 +16,15 @@ if TYPE_CHECKING:
 
 
 def install() -> None:
-    if SETTINGS.scratch and os.path.isdir(os.path.join(SETTINGS.scratch, JIT_NOTES)):
-        hooks.after_import("tinygrad.engine.jit", _observe)
-
-
-def _observe(module: ModuleType) -> None:
-    if not hasattr(module, "CapturedJit"):
+    if not SETTINGS.scratch or not os.path.isdir(os.path.join(SETTINGS.scratch, JIT_NOTES)):
         return
+    from prebuilt.worker.inject.jits import onnx_runners
     from prebuilt.worker.inject.jits.observer import Observer
 
-    observer = Observer(Path(SETTINGS.scratch, JIT_NOTES, JIT_CALLED).touch, _finish)
+    observer = Observer(_finish)
     observer.watch_jits()
-    for name in ("tinygrad.nn.onnx", "tinygrad.frontend.onnx"):
-        hooks.after_import(name, observer.watch_models)
+    for name in onnx_runner.MODULES:
+        patching.after_import(name, functools.partial(onnx_runners.wrap, observer))
 
 
 def _finish(observer: Observer) -> None:

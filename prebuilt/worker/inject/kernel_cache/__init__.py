@@ -3,58 +3,49 @@
 import functools
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from prebuilt.worker.inject import hooks
+from prebuilt.internals import patching
 from prebuilt.worker.settings import SETTINGS
 
 if TYPE_CHECKING:
-    from prebuilt.worker.inject.kernel_cache.entries import Entries
     from prebuilt.worker.inject.kernel_cache.maker import Maker
 
 
 def install() -> None:
     """Loads nothing more until the process imports tinygrad."""
-    hooks.after_import("tinygrad.helpers", _install)
+    patching.after_import(patching.EVERY_MODULE, _follow_import)
 
 
-def count() -> int:
-    """The kernels that this process has had lowered, rather than found in the cache."""
-    return _maker().kernels_lowered
+def count() -> int | None:
+    """The kernels that this process has had lowered, rather than found in the cache. None if it has no cache."""
+    return _maker().kernels_lowered if SETTINGS.caches_kernels and not _maker().has_stepped_aside else None
 
 
-def key_for(device: Any, *parts: str | bytes) -> str | None:
-    """For an entry that holds kernels of that device. None if the cache may not be used."""
-    from prebuilt.worker.inject.kernel_cache.entries import key_of
+def key_for(*parts: str | bytes) -> str | None:
+    """For an entry that holds kernels of the default device. None if the cache may not be used."""
+    from prebuilt.worker.entries import key_of
 
-    conditions, renderer = _maker().conditions, device.renderer
-    state = _maker().identify(
-        lambda: conditions.of_process() + conditions.of_renderer(renderer) + conditions.of_compiler(device.compiler)
-    )
-    return state and key_of(state, *parts)
-
-
-def kept() -> "Entries":
-    return _maker().entries
+    if count() is not None:
+        with _maker().or_step_aside():
+            state = _maker().identify(_maker().conditions.of_default_device)
+            return state and key_of(state, *parts)
+    return None
 
 
 @functools.cache
 def _maker() -> "Maker":
-    from prebuilt.worker.inject.kernel_cache.conditions import Conditions
     from prebuilt.worker.inject.kernel_cache.maker import Maker
 
-    return Maker(Conditions(sys.modules["tinygrad.helpers"], SETTINGS.sources), SETTINGS.kernels, SETTINGS.jobs)
+    return Maker(SETTINGS)
 
 
-def _install(helpers: ModuleType) -> None:
-    if not hasattr(helpers, "ContextVar"):
-        return
-    from prebuilt.worker.inject.kernel_cache import kernels, schedules
+def _follow_import(module: ModuleType) -> None:
+    """Only takes notes, until all of tinygrad's core is there."""
+    if not _maker().has_stepped_aside:
+        with _maker().or_step_aside():
+            _maker().follow_import(module)
+    if module is sys.modules["tinygrad"] and hasattr(module, "Tensor") and not _maker().has_stepped_aside:
+        from prebuilt.worker.inject.kernel_cache.lowering import Lowering
 
-    maker = _maker()
-    lowering = kernels.Kernels(maker)
-    hooks.after_import("tinygrad.device", lowering.hook_compilers)
-    hooks.after_import("tinygrad.codegen", lowering.hook_codegen)
-    hooks.after_import("tinygrad.engine.realize", lowering.hook_engine)
-    hooks.after_import("tinygrad.schedule", functools.partial(schedules.hook, maker))
-    hooks.after_every_import(maker.conditions.watch.add)
+        Lowering(_maker()).hook()

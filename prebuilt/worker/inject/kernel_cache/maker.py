@@ -1,20 +1,28 @@
 """Gets schedules, kernels and binaries from the cache, and has the missing ones made.
 
-Schedules and kernels are made in workers, even one at a time. So this process builds the same objects in the same
-order whatever the cache holds, and a script's own `pickle.dump` writes the same bytes.
+An uncached schedule or kernel is always made in a subprocess, even with -j1. The script then creates the same objects
+with a cold or a warm cache, so it writes the same pickle.
 """
 
+import contextlib
 import os
-import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from prebuilt.worker import cores, progress
-from prebuilt.worker.inject.kernel_cache import graphs, pool
-from prebuilt.worker.inject.kernel_cache.conditions import Conditions
-from prebuilt.worker.inject.kernel_cache.entries import Entries, Locks, key_of
-from prebuilt.worker.inject.kernel_cache.patches import Patched
+from prebuilt import internals
+from prebuilt.errors import Misfit
+from prebuilt.internals import relying
+from prebuilt.internals.lowering import graphs, sites
+from prebuilt.internals.lowering.conditions import Conditions
+from prebuilt.internals.lowering.patches import Patched
+from prebuilt.internals.patching import Patches
+from prebuilt.jobs.tasks import misfits
+from prebuilt.jobs.tasks.startup import Settings
+from prebuilt.worker import cores, entries, progress
+from prebuilt.worker.inject.kernel_cache import pool
+from prebuilt.worker.inject.kernel_cache.locks import Locks
 from prebuilt.worker.inject.kernel_cache.pool import Lowered, Pool
 
 
@@ -34,13 +42,14 @@ class _Task(NamedTuple):
 
 
 class Maker:
-    def __init__(self, conditions: Conditions, folder: str, jobs: int | None) -> None:
-        self.conditions = conditions
+    def __init__(self, settings: Settings) -> None:
+        self.patches, self.has_stepped_aside = Patches(), False
+        self._conditions: Conditions | None = None
+        self._settings = settings
         self.kernels_lowered = 0
-        self.in_worker = False
-        self.entries, self._jobs = Entries(folder), jobs
-        self._locks = Locks(os.path.join(os.path.dirname(folder), "locks"))
-        self._workers: Pool[_Task] = Pool(self._prepare_worker, self._perform)
+        self.in_pool = False
+        self._locks = Locks(os.path.join(settings.cache, "kernels", "locks"))
+        self._pool: Pool[_Task] = Pool(self._enter_pool, self._perform)
         self._methods: dict[str, Method] = {}
         self._forked_under = ""
         self._made: dict[str, bytes] = {}  # until it is asked for: the disk may be full
@@ -48,17 +57,43 @@ class Maker:
         self._patched = False
         self._one_batch = threading.RLock()  # two threads would take each other's replies
 
+    @property
+    def conditions(self) -> Conditions:
+        if self._conditions is None:
+            raise internals.lacking("getenv")
+        return self._conditions
+
+    def follow_import(self, module: ModuleType) -> None:
+        if self._conditions is None and Conditions.are_kept_in(module):
+            self._conditions = Conditions(module, self._settings.sources, self.patches)
+        if self._conditions:
+            self._conditions.watch.add(module)
+
+    @contextlib.contextmanager
+    def or_step_aside(self) -> Iterator[None]:
+        """Where the block meets a tinygrad that it does not fit, all our hooks come out, and the caller goes on."""
+        try:
+            with relying():
+                yield
+        except Misfit as misfit:
+            if self.in_pool:
+                raise
+            self.has_stepped_aside = True
+            self._pool.stop()
+            self.patches.restore()
+            misfits.note(self._settings.scratch, misfits.Aid.KERNEL_CACHE, misfit.cause)
+
     def know(self, method: Method) -> None:
-        """A worker has only the methods that were known when it began."""
+        """A subprocess has only the methods that were known when it began."""
         if method.name not in self._methods:
-            self._workers.stop()
+            self._pool.stop()
             self._methods[method.name] = method
 
     def get(self, method: Method, graph: Any, beside: Callable[[], Sequence[Any]] = tuple) -> Any:
         """What `method` makes of the graph, or None if the caller must make it. A miss also makes those `beside` it."""
         if (state := self.identify(self.conditions.of_process)) is None or not (task := _task(state, method, graph)):
             return None
-        data = self._made.pop(task.key, None) or self.entries.read(task.key)
+        data = self._made.pop(task.key, None) or entries.read(task.key)
         if data is None and task.key not in self._failed:
             others = (_task(state, method, other) for other in beside())
             missing = {each.key: each for each in others if each and self._is_missing(each.key)}
@@ -74,20 +109,20 @@ class Maker:
     def binary(self, compiler: Any, source: str, compile_it: Callable[[], bytes]) -> bytes:
         if (state := self.identify(lambda: self.conditions.of_compiler(compiler))) is None:
             return compile_it()
-        key = key_of("binary", state, source)
-        if (binary := self.entries.read(key)) is None:
-            self.entries.write(key, binary := compile_it())
+        key = entries.key_of("binary", state, source)
+        if (binary := entries.read(key)) is None:
+            entries.write(key, binary := compile_it())
         return binary
 
     def identify(self, conditions: Callable[[], str]) -> str | None:
         """None if the cache may not be used. After a patch that is for good: tinygrad may remember its answers."""
-        if self._patched or not self.conditions.setting("CACHELEVEL", 2):
+        if self._patched or self.has_stepped_aside or not self.conditions.setting("CACHELEVEL", 2):
             return None
         try:
             return conditions()
         except Patched as place:
             self._patched = True
-            self._workers.stop()
+            self._pool.stop()
             progress.notice(f"{place} has been changed, so kernels are lowered afresh, on one core")
             return None
 
@@ -96,28 +131,28 @@ class Maker:
         progress.detail(f"{self.kernels_lowered} kernels lowered")
 
     def _is_missing(self, key: str) -> bool:
-        return key not in self._failed and key not in self._made and self.entries.read(key) is None
+        return key not in self._failed and key not in self._made and entries.read(key) is None
 
     def _make(self, state: str, method: Method, tasks: list[_Task]) -> None:
         self._methods = {name: known for name, known in self._methods.items() if known.is_current()}
         self.know(method)
         if state != self._forked_under:
-            self._workers.stop()
+            self._pool.stop()
             self._forked_under = state
         tasks.sort(key=lambda task: -len(task.graph))  # so that no long one is left for last
-        allowed = self.conditions.setting("PARALLEL", cores.available())  # on 0.14 it knows a container's quota
-        most = pool.limit(min(allowed, self._jobs or allowed), len(self._workers))
+        allowed = self.conditions.setting("PARALLEL", cores.available())  # tinygrad's may know a container's quota
+        most = pool.limit(min(allowed, self._settings.jobs or allowed), len(self._pool))
         taken: set[int] = set()
 
         def width() -> int:
-            """The first worker has this rule's own core. The compiles on a machine share the others."""
+            """The first subprocess has this rule's own core. The compiles on a machine share the others."""
             for core in range(1, most):
                 if len(taken) + 1 < len(tasks) and core not in taken and self._locks.take(core):
                     taken.add(core)
             return 1 + len(taken)
 
         try:
-            for task, reply in self._workers.run(tasks, width):
+            for task, reply in self._pool.run(tasks, width):
                 if reply.data is None:
                     self._failed.add(task.key)
                 else:
@@ -128,25 +163,24 @@ class Maker:
             for core in taken:
                 self._locks.release(core)
 
-    def _prepare_worker(self) -> None:
-        self.in_worker, self._locks = True, Locks(self._locks.path)
-        sys.modules["tinygrad.helpers"].Context(ALLOW_DEVICE_USAGE=0, DEBUG=0).__enter__()
+    def _enter_pool(self) -> None:
+        self.in_pool, self._locks = True, Locks(self._locks.path)
+        sites.keep_off_devices()
 
     def _perform(self, task: _Task, wait: bool) -> Lowered:
         with self._locks.making(task.key, wait) as is_ours:
             if not is_ours:
                 return Lowered(busy=True)
-            if (data := self.entries.read(task.key)) is not None:
+            if (data := entries.read(task.key)) is not None:
                 return Lowered(data)
-            counter = sys.modules["tinygrad.uop.ops"].UOp.unique_num
-            before = next(counter)
+            before = sites.next_buffer_number()
             self.conditions.variables.recent.clear()
             product = self._methods[task.method].make(graphs.decode(task.graph))
             data = graphs.encode((product, list(self.conditions.variables.recent)))
-            if next(counter) != before + 1:  # it numbered a buffer, and that number is the parent's to give
+            if sites.next_buffer_number() != before + 1:  # it numbered a buffer, which only the parent may do
                 return Lowered()
             self.conditions.watch.changes()  # raises if a module that the task imported is not the hashed one
-            self.entries.write(task.key, data)
+            entries.write(task.key, data)
             return Lowered(data, made=True)
 
 
@@ -155,4 +189,4 @@ def _task(state: str, method: Method, graph: Any) -> _Task | None:
         encoded = graphs.encode(graph)
     except graphs.Unfit:
         return None
-    return _Task(key_of(method.name, state, encoded), method.name, encoded)
+    return _Task(entries.key_of(method.name, state, encoded), method.name, encoded)

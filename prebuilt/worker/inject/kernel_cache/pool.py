@@ -15,18 +15,18 @@ from typing import Generic, NamedTuple, NoReturn, TypeVar
 from prebuilt.worker import cores
 
 Task = TypeVar("Task")
-_MEMORY_OF_A_WORKER = 250 << 20  # with the clang that it starts
+_MEMORY_OF_A_PROCESS = 250 << 20  # with the clang that it starts
 
 
 class Lowered(NamedTuple):
-    data: bytes | None = None  # None if the task failed, or the worker died
+    data: bytes | None = None  # None if the task failed, or the subprocess died
     made: bool = False  # false if another process had done the task
     busy: bool = False  # another process is doing it
 
 
 class Pool(Generic[Task]):
     def __init__(self, prepare: Callable[[], None], perform: Callable[[Task, bool], Lowered]) -> None:
-        """Both are called in a worker. `perform` is told whether to wait for a task that is busy elsewhere."""
+        """Both are called in a subprocess. `perform` is told whether to wait for a task that is busy elsewhere."""
         self._prepare, self._perform = prepare, perform
         self._pids: dict[Connection, int] = {}
         atexit.register(self.stop)
@@ -43,16 +43,16 @@ class Pool(Generic[Task]):
             while queue or running:
                 while queue and len(running) < width():
                     try:
-                        worker = next((each for each in self._pids if each not in running), None) or self._start()
+                        pipe = next((each for each in self._pids if each not in running), None) or self._start()
                     except (OSError, RuntimeError):  # no processes or memory left, or Python 3.12 is exiting
                         if running:
                             break
                         return
-                    running[worker] = queue[0][0]
-                    with contextlib.suppress(OSError):  # a dead worker shows below
-                        worker.send(queue.popleft())
-                for worker in [each for each in wait(list(running)) if isinstance(each, Connection)]:
-                    reply, task = self._receive(worker), running.pop(worker)
+                    running[pipe] = queue[0][0]
+                    with contextlib.suppress(OSError):  # a dead one shows below
+                        pipe.send(queue.popleft())
+                for pipe in [each for each in wait(list(running)) if isinstance(each, Connection)]:
+                    reply, task = self._receive(pipe), running.pop(pipe)
                     if reply.busy:
                         queue.append((task, True))
                     else:
@@ -62,32 +62,32 @@ class Pool(Generic[Task]):
                 self.stop()  # else a late reply would be taken for the next task's
 
     def stop(self) -> None:
-        for worker in list(self._pids):
-            self._end(worker)
+        for pipe in list(self._pids):
+            self._end(pipe)
 
-    def _receive(self, worker: Connection) -> Lowered:
+    def _receive(self, pipe: Connection) -> Lowered:
         try:
-            return Lowered(*worker.recv())
+            return Lowered(*pipe.recv())
         except (EOFError, OSError):
-            self._end(worker)
+            self._end(pipe)
             return Lowered()
 
-    def _end(self, worker: Connection) -> None:
-        pid = self._pids.pop(worker)
-        worker.close()
+    def _end(self, pipe: Connection) -> None:
+        pid = self._pids.pop(pipe)
+        pipe.close()
         with contextlib.suppress(ChildProcessError):  # the script may have reaped it
             if os.waitpid(pid, os.WNOHANG) == (0, 0):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
     def _disown(self) -> None:
-        for worker in self._pids:
-            worker.close()
+        for pipe in self._pids:
+            pipe.close()
         self._pids.clear()
 
     def _start(self) -> Connection:
         ours, theirs = Pipe()
-        with warnings.catch_warnings(action="ignore"):  # of threads: a worker uses nothing of theirs
+        with warnings.catch_warnings(action="ignore"):  # of threads: a subprocess uses nothing of theirs
             pid = os.fork()
         if not pid:
             ours.close()
@@ -110,15 +110,15 @@ class Pool(Generic[Task]):
 
 
 def _let_go_of_files(keep: int) -> None:
-    """A worker must not keep a script's pipe open or its GPU locked. It is silent: the parent redoes a failure."""
+    """A subprocess must not keep a script's pipe open or its GPU locked. It is silent: the parent redoes a failure."""
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {keep, nothing}:
         os.dup2(nothing, descriptor)  # not closed, or the number would be given to another file
 
 
 def limit(wanted: int, started: int, meminfo: str = "/proc/meminfo") -> int:
-    """One worker is always allowed, and new ones may take half of the free memory. Only Linux says what is free."""
+    """One subprocess is always allowed, and new ones may take half of the free memory. Only Linux says what is free."""
     with contextlib.suppress(FileNotFoundError), open(meminfo) as file:
         if free := re.search(r"MemAvailable: *(\d+) kB", file.read()):
-            wanted = min(wanted, started + int(free[1]) * 1024 // 2 // _MEMORY_OF_A_WORKER)
+            wanted = min(wanted, started + int(free[1]) * 1024 // 2 // _MEMORY_OF_A_PROCESS)
     return max(1, min(wanted, cores.available()))

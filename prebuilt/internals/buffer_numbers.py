@@ -8,12 +8,18 @@ A pickle that we compile does that sum itself, in plain `pickle.load`. Starting 
 somewhere else was rejected: no start can tell apart two pickles of one process, or one pickle loaded twice.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+from prebuilt.internals import find, relying
+
 BITS = 32  # enough for any number that the counter has given
+TICKET = b"load_ticket"  # in a pickle that renumbers its own buffers
+_MORE_THAN_A_COMPILE_USES = 1 << 20
 
 
 class Renumbering:
@@ -32,12 +38,15 @@ class Renumbering:
         self._has_own_ticket = True
         return 0
 
-    def __call__(self, op: Any, *arguments: Any) -> Any:
-        if not _is_numbered(op):
-            return self._make(op, *arguments)
-        uop = self._make(*with_number((op, *arguments), self._renumbered))
-        if number_of(uop) is not None:
-            self._buffers.append(uop)
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            if not _is_numbered(arguments[0]):
+                return self._make(*arguments)
+            uop = self._make(*with_number(arguments, self._renumbered))
+            if number_of(uop) is not None:
+                self._buffers.append(uop)
+        except (AttributeError, TypeError):  # this tinygrad knows its buffers otherwise
+            return self._make(*arguments)
         return uop
 
     def _renumbered(self, saved: int) -> int:
@@ -45,12 +54,23 @@ class Renumbering:
         self._saved_numbers[number] = saved
         return number
 
+    @relying()
     def fixed_identities(self) -> list[str]:
         """What plain `pickle.load` would know the buffers by. Two pickles must have none in common."""
         if self._has_own_ticket:
             return []
         numbered = ((uop, number_of(uop) or 0) for uop in self._buffers)
         return [f"{self._saved_numbers[number]} {uop.shape} {uop.dtype} {uop.device}" for uop, number in numbered]
+
+
+def has_numbers(name: str, found: Any) -> bool:
+    """Whether a class that a pickle names is the one for `Renumbering` to replace."""
+    return name == "UOp" and hasattr(found, "unique_num")
+
+
+def skip_those_of_pickles() -> None:
+    """After plain `pickle.load` of a pickle that we did not compile, so that no new tensor is one of its buffers."""
+    collections.deque(itertools.islice(getattr(find("UOp"), "unique_num", ()), _MORE_THAN_A_COMPILE_USES), maxlen=0)
 
 
 @functools.cache
@@ -63,7 +83,7 @@ def width(number: int) -> int:
 
 
 def number_of(uop: Any) -> int | None:
-    """Of a buffer on a device. It is the slot of its argument, and before 0.14 a source of its own."""
+    """Of a buffer on a device. It is the slot of its argument, or a source of its own."""
     if not _is_numbered(uop.op):
         return None
     if _is_on_device(uop.arg):

@@ -10,31 +10,22 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
 
-from prebuilt.worker import compat
+from prebuilt.internals import buffers, jits, relying
 
 PROTOCOL = 4
 
 
-def save(jit: Any, path: str) -> None:
-    outputs = results_of(jit)
+@relying()
+def save(jit: Any, file: IO[bytes]) -> None:
+    outputs = jits.result_buffers(jit)
     jit.captured.free_intermediates()
     for buffer in outputs:  # a result is tied to the kernel that writes it only while it has memory
         if not buffer.is_allocated():  # one that no kernel writes holds a constant output
-            fill(buffer.ensure_allocated(), 0)
-    with open(path, "wb") as file:
-        pickler = _RepeatablePickler(file)
-        if inputs := getattr(jit.captured, "expected_input_info", None):
-            inputs[:] = map(pickler.shared, inputs)
-        pickler.dump(jit)
-
-
-def results_of(jit: Any) -> list[Any]:
-    result = jit.captured.ret
-    return [tensor.uop.base.buffer for tensor in (result.values() if isinstance(result, dict) else [result])]
-
-
-def fill(buffer: Any, byte: int) -> None:
-    compat.copy_in(buffer, bytearray([byte]) * buffer.nbytes)
+            buffers.fill(buffer, 0)
+    pickler = _RepeatablePickler(file)
+    if inputs := getattr(jit.captured, "expected_input_info", None):
+        inputs[:] = map(pickler.shared, inputs)
+    pickler.dump(jit)
 
 
 @functools.cache
@@ -57,7 +48,7 @@ class _RepeatablePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, UOp | Buffer):
             maker, arguments = value.__reduce_ex__(PROTOCOL)
-            if isinstance(value, Buffer):
+            if isinstance(value, Buffer) and hasattr(value, "uop_refcount"):
                 arguments = (*arguments[:6], min(arguments[6], 1), *arguments[7:])  # a count of live UOps
             return maker, tuple(map(self.shared, arguments))
         return NotImplemented

@@ -1,32 +1,12 @@
-"""The cache's files, and the locks by which the compiles on one machine share work and cores."""
+"""The locks by which the compiles on one machine share work and cores."""
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import time
 from collections.abc import Iterator
 
-from prebuilt.storage import cache
-
-_FORMAT = "1"  # raise it when this plugin would read or make an entry differently
 _LONGEST_WAIT_SECONDS = 120
-
-
-def key_of(*parts: str | bytes) -> str:
-    digests = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in (_FORMAT, *parts))
-    return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-class Entries:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-
-    def read(self, key: str) -> bytes | None:
-        return cache.read_entry(os.path.join(self._folder, key))
-
-    def write(self, key: str, data: bytes) -> None:
-        cache.write_entry(os.path.join(self._folder, key), data)
 
 
 class Locks:

@@ -13,6 +13,8 @@ import sys
 from types import FunctionType
 from typing import Any
 
+from prebuilt import internals
+
 Node = tuple[int, tuple[int, ...]]  # the number of its label, and those of its sources
 _STANDARD = ("builtins", "copyreg", "collections")
 
@@ -32,7 +34,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    uop_class = sys.modules["tinygrad.uop.ops"].UOp
+    uop_class = _ops().UOp
     stream = io.BytesIO(data)
     (pickled_labels, root), nodes = pickle.load(stream), pickle.load(stream)
     uops: list[Any] = []
@@ -47,6 +49,20 @@ def decode(data: bytes) -> Any:
     return _Unpickler(root, uops).load()
 
 
+def try_out() -> None:
+    """Raises unless a graph comes back from its bytes as the very same one."""
+    graph = _ops().UOp.sink(_ops().UOp.variable("n", 1, 9) + 1)
+    try:
+        assert decode(encode(graph)) is graph
+    except Unfit as unfit:
+        raise (unfit.__cause__ or ValueError()) from None
+
+
+@functools.cache
+def _ops() -> Any:
+    return sys.modules[internals.require("UOp").__module__]
+
+
 def _label(pickled: bytes, uops: list[Any]) -> Any:
     return _Unpickler(pickled, uops).load() if __name__.encode() in pickled else _label_without_nodes(pickled)
 
@@ -58,14 +74,14 @@ def _label_without_nodes(pickled: bytes) -> Any:
 
 
 def _field_names(uop_class: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(uop_class) if field.name != "children"]  # 0.11 links both ways
+    return [field.name for field in dataclasses.fields(uop_class) if field.name != "children"]  # some link both ways
 
 
 class _Encoder:
     """Lists the nodes, each after its sources. A label is all else that a node has."""
 
     def __init__(self) -> None:
-        self.ops = sys.modules["tinygrad.uop.ops"]
+        self.ops = _ops()
         self._label_of = operator.attrgetter(*(name for name in _field_names(self.ops.UOp) if name != "src"))
         self.nodes: list[Node] = []
         self.labels: dict[bytes, int] = {}
@@ -86,7 +102,7 @@ class _Encoder:
         return numbers[root]
 
     def _label(self, uop: Any) -> int:
-        if uop in self.ops.buffers:
+        if uop in getattr(self.ops, "buffers", ()):
             raise Unfit
         label = self._label_of(uop)
         identity = tuple(map(id, label))  # not equality, by which 1, 1.0 and True are one
@@ -106,6 +122,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is self.encoder.ops.UOp:
             return _node, (self.encoder.number(value),)
+        if type(value).__name__ == "Buffer":
+            raise Unfit
         is_named = isinstance(value, type | FunctionType) and value is not _node
         if is_named and value.__module__.partition(".")[0] not in ("tinygrad", *_STANDARD):
             raise Unfit

@@ -8,9 +8,9 @@ from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from prebuilt.jobs.tasks.startup import SHORT_DIGEST
+from prebuilt.internals.lowering.describing import Foreign, describe, is_from
+from prebuilt.protocol import SHORT_DIGEST
 from prebuilt.storage.digests import Digests
-from prebuilt.worker.inject.kernel_cache.describing import Foreign, describe, is_from
 
 # These build the graph, whose whole text is in the key, or run the kernels. All other modules are watched.
 _UNWATCHED_MODULES = (
@@ -54,6 +54,7 @@ class PatchWatch:
         self._changes: Callable[[], list[str]] = self._compare
 
     def add(self, module: ModuleType) -> None:
+        """As soon as it is imported."""
         name = module.__name__
         if name == "tinygrad" or name.startswith(_UNWATCHED_MODULES):
             return

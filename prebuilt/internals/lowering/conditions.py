@@ -13,9 +13,10 @@ import shutil
 import sys
 from typing import Any
 
-from prebuilt.worker.inject.kernel_cache.describing import Foreign, describe, is_from
-from prebuilt.worker.inject.kernel_cache.patches import Patched, PatchWatch
-from prebuilt.worker.inject.kernel_cache.variables import Variables
+from prebuilt.internals.lowering.describing import Foreign, describe, is_from
+from prebuilt.internals.lowering.patches import Patched, PatchWatch
+from prebuilt.internals.lowering.variables import Variables
+from prebuilt.internals.patching import Patches
 
 # They say what to print, and what to do with a kernel once it is made.
 _IDLE_SETTINGS = ("DEBUG", "CAPTURING", "ALLOW_DEVICE_USAGE", "PARALLEL", "JIT", "JIT_BATCH_SIZE")
@@ -25,9 +26,14 @@ _COMPILER_LIBRARY = re.compile(r"/\S*(?:llvm|comgr|mesa|nvrtc|nvjitlink|opencl)[
 
 
 class Conditions:
-    def __init__(self, helpers: Any, sources: str) -> None:
+    def __init__(self, helpers: Any, sources: str, patches: Patches) -> None:
         self._helpers, self.watch = helpers, PatchWatch(sources)
-        self.variables = helpers.getenv = Variables(helpers.getenv)
+        self.variables = Variables(helpers.getenv)
+        patches.replace_everywhere(helpers.getenv, self.variables)
+
+    @staticmethod
+    def are_kept_in(module: Any) -> bool:
+        return hasattr(module, "getenv") and hasattr(module, "ContextVar")
 
     def setting(self, name: str, default: int = 0) -> Any:
         variable = self._helpers.ContextVar._cache.get(name)
@@ -39,8 +45,12 @@ class Conditions:
             for name, variable in sorted(self._helpers.ContextVar._cache.items())
             if name not in _IDLE_SETTINGS
         }
-        default_device = vars(sys.modules["tinygrad.device"].Device).get("DEFAULT")
+        default_device = vars(sys.modules["tinygrad"].Device).get("DEFAULT")
         return _digest([self.variables.state(), self.watch.changes(), _described("Context", settings), default_device])
+
+    def of_default_device(self) -> str:
+        device = sys.modules["tinygrad"].Device.default
+        return self.of_process() + self.of_renderer(device.renderer) + self.of_compiler(device.compiler)
 
     def of_renderer(self, renderer: Any) -> str:
         attributes = {key: value for key, value in vars(renderer).items() if key not in _RENDERER_SCRATCH}

@@ -1,0 +1,79 @@
+"""Has each pickle of a compile renumber its buffers as it loads. buffer_numbers.py says why."""
+
+import itertools
+import operator
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from prebuilt import internals
+from prebuilt.errors import Misfit
+from prebuilt.internals import relying
+from prebuilt.internals.buffer_numbers import BITS, number_of, width, with_number
+from prebuilt.internals.patching import Patches
+
+
+class _Call:
+    """Is pickled as a call, which the loader makes."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.call = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return self.call
+
+
+def install() -> None:
+    """Once tinygrad is imported. Changes nothing unless a trial pickle comes back with a new number."""
+    patches = Patches()
+    try:
+        with relying((Exception,)):
+            uop_class = internals.require("UOp")
+            _renumber_when_loaded(uop_class, patches)
+            _try_out(uop_class)
+    except Misfit:
+        patches.restore()
+        raise
+
+
+def _try_out(uop_class: Any) -> None:
+    from tinygrad import Tensor
+
+    first = next(uop_class.unique_num)
+    try:
+        buffer = Tensor.empty(1, device="PYTHON").uop.base
+        _ = buffer.buffer
+        data = pickle.dumps(buffer)
+        del uop_class.load_ticket
+        assert number_of(pickle.loads(data)) != number_of(buffer)
+    finally:
+        uop_class.unique_num = itertools.count(first)  # the script's buffers get the numbers that they would alone
+
+
+def _renumber_when_loaded(uop_class: Any, patches: Patches) -> None:
+    ops, reduce = sys.modules[uop_class.__module__], uop_class.__reduce__
+    next_ticket = _Call(operator.add, _Call(next, _Call(getattr, uop_class, "unique_num")), 1)
+    ticket = _Call(getattr, uop_class, "load_ticket", next_ticket)
+
+    def when_loaded(number: int) -> _Call:
+        return _Call(operator.add, number, _Call(operator.lshift, ticket, width(number)))
+
+    def renumbered(uop: Any) -> _Call:
+        return _Call(uop_class, *with_number(reduce(uop)[1], when_loaded))
+
+    def __reduce__(uop: Any) -> Any:
+        if (number := number_of(uop)) is None:
+            return reduce(uop)
+        # One without memory is a blank in a cached schedule, unless it came from another pickle.
+        if uop not in getattr(ops, "buffers", (uop,)) and width(number) == BITS:
+            return reduce(uop)
+        # Scripts pass their JITs through pickle, and count on them to share their weights still.
+        uop_class.load_ticket = 0
+        if hasattr(uop.arg, "slot"):
+            return renumbered(uop).call
+        sources = (renumbered(uop.src[0]), *uop.src[1:])
+        return uop_class, tuple(sources if each is uop.src else each for each in reduce(uop)[1])
+
+    patches.set(uop_class, "__reduce__", __reduce__)
+    patches.set(uop_class, "__copy__", lambda uop: uop)  # as before: `copy` would not make the calls

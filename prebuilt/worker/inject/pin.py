@@ -1,0 +1,74 @@
+"""Makes a process import exactly the sources that were hashed."""
+
+import hashlib
+import marshal
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+
+import prebuilt
+from prebuilt.internals import patching
+from prebuilt.storage import cache
+from prebuilt.worker.inject import file_observer
+from prebuilt.worker.settings import SETTINGS
+
+
+def tinygrad(package: str) -> None:
+    sys.meta_path.insert(0, _PinnedTinygrad(package))
+
+
+def scripts() -> None:
+    """The fork's own modules too. Installed packages keep Python's bytecode."""
+    standard = SourceFileLoader.get_code
+    installed = (os.path.dirname(os.__file__) + os.sep, prebuilt.__path__[0] + os.sep)
+
+    def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
+        is_installed = loader.path.startswith(installed) or "-packages" in loader.path
+        if is_installed and not file_observer.is_input(loader.path):
+            return standard(loader, fullname)
+        return _code_by_content(loader)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+
+
+class _PinnedTinygrad:
+    """Wins over any other tinygrad on sys.path."""
+
+    def __init__(self, package: str) -> None:
+        self.parent = os.path.dirname(package)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] != "tinygrad":
+            return None
+        spec = PathFinder.find_spec(name, [self.parent] if name == "tinygrad" else path)
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _HookedLoader(name, spec.origin)
+        return spec
+
+
+class _HookedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return _code_by_content(self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        patching.run_hooks(module)
+
+
+def _code_by_content(loader: SourceFileLoader) -> CodeType:
+    """Python trusts a .pyc whose source has the same size and mtime, and writes them into the tree."""
+    source = loader.get_data(loader.path)
+    key = hashlib.sha256(f"{sys.version}{sys.flags.optimize}".encode() + source).hexdigest()
+    entry = os.path.join(SETTINGS.cache, "bytecode", key)
+    code: CodeType
+    if saved := cache.read_entry(entry):
+        code = marshal.loads(saved)
+        sys.modules["_imp"]._fix_co_filename(code, loader.path)  # as importlib does for a moved .pyc
+    else:
+        code = compile(source, loader.path, "exec", dont_inherit=True)
+        cache.write_entry(entry, marshal.dumps(code))
+    return code
