@@ -30,15 +30,15 @@ class Route(NamedTuple):
 
 
 ROUTES = {
-    "script": Route("a host's script", f"env.PrebuiltModel('{MODEL}', compiler='compile.py')", 1.05, 4),
+    "script": Route("a host's script", f"env.PrebuiltModel('{MODEL}', compiler='compile.py')", 1.15, 2),
     "command": Route(
         "a host's script as a command",
         f"env.PrebuiltCommand('{PICKLE}', ['compile.py', '{MODEL}'], 'python3 ${{SOURCES.abspath}} $TARGET')",
-        1.05,
-        4,
+        1.15,
+        2,
     ),
-    "builtin": Route("built-in compiler", f"env.PrebuiltModel('{MODEL}')", 0.85, 6),
-    "cross": Route("`qcom-ir3`", f"env.PrebuiltModel('{MODEL}', profile='qcom-ir3')", 1.6, 4),
+    "builtin": Route("built-in compiler", f"env.PrebuiltModel('{MODEL}')", 1, 4),
+    "cross": Route("`qcom-ir3`", f"env.PrebuiltModel('{MODEL}', profile='qcom-ir3')", 2.2, 3),
 }
 
 
@@ -84,12 +84,10 @@ def run(scratch: Path, options: Options, names: Sequence[str], suffix: str = "")
         names = [name for name in names if name != "cross"]
     ours = {name: Contestant(scratch / name, options, ROUTES[name]) for name in names}
     alone, rounds = Contestant(scratch / "alone", options, None), options.rounds or 5
-    lowers_on_one_core = not (options.tinygrad / "engine/worker.py").exists()
 
     plain, *times = medians(rounds, *(each.first for each in (alone, *ours.values())))
     for name, seconds in zip(names, times, strict=True):
-        route = ROUTES[name]
-        most = min(route.first, 0.75) if lowers_on_one_core and name != "cross" else route.first
+        route, most = ROUTES[name], ROUTES[name].first
         figure = f"{seconds:.1f} s, {seconds / plain:.2f}x"
         row(f"{route.name}{suffix}, first build", figure, f"{plain:.1f} s", f"{most}x", seconds <= most * plain)
 

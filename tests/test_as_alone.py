@@ -88,3 +88,31 @@ def test_a_forks_harmless_edit_of_tinygrad_builds(tree, name):
     tree.write("compile.py", host_scripts.PRELUDE + "save(captured(lambda x: x * 2, lambda: ((noise(4),), {})))")
     tree.declare("env.PrebuiltCommand('models/m.pkl', 'compile.py', 'python3 $SOURCE $TARGET')")
     assert "replayed m.pkl" in tree.scons()
+
+
+# The pickle runs this as it loads, in the process of the replay check.
+TELLS_ITS_PATCHES = """
+LOOK = '''
+import os, sys
+def is_ours(value):
+    return "/prebuilt/" in getattr(getattr(value, "__code__", None), "co_filename", "")
+modules = [module for name, module in sys.modules.items() if name.startswith(("tinygrad", "builtins", "os", "pickle"))]
+owners = [*modules, *(each for module in modules for each in vars(module).values() if isinstance(each, type))]
+patched = [name for owner in owners for name, value in vars(owner).items() if is_ours(value)]
+with open(os.path.expanduser("~/patched"), "a") as file:
+    print(bool(patched), ".prebuilt-stage" in os.environ["CACHEDB"], file=file)
+'''
+class Tell:
+    def __reduce__(self):
+        return exec, (LOOK, {})
+exec(LOOK, {})
+save([captured(lambda x: x * 2, lambda: ((noise(4),), {})), Tell()])
+"""
+
+
+def test_the_process_that_checks_a_pickle_has_no_patch_of_ours_and_no_lasting_cache(tree):
+    tree.write("compile.py", host_scripts.PRELUDE + TELLS_ITS_PATCHES)
+    tree.declare("env.PrebuiltCommand('models/m.pkl', 'compile.py', 'python3 $SOURCE $TARGET')")
+    assert "replayed m.pkl[0]" in tree.scons()
+    in_the_script, in_the_check = (tree.home / "patched").read_text().splitlines()
+    assert (in_the_script, in_the_check) == ("True False", "False True")

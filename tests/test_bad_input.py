@@ -82,7 +82,7 @@ def test_a_bad_declaration(scripted, line, message):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("print('step 1'); raise ValueError('no good')", "failed: ValueError: no good (exit status 1)"),
+        ("raise ValueError('no good')", "failed: ValueError: no good (exit status 1)"),
         ("os.kill(os.getpid(), 9)", "it was killed, most likely for want of memory"),
         ("os.kill(os.getpid(), 11)", "it died of signal 11"),
         ("pass", "it wrote nothing to warp.pkl"),
@@ -96,8 +96,12 @@ def test_a_compiler_that_fails(scripted, script, message):
     scripted.write("compile.py", f"import os, pickle, sys\n{script}\n")
     output = scripted.refused()
     assert message in output and "The committed files are untouched" in output
-    log = Path(re.search("The full log is (.*)", output)[1]).read_text()
-    assert ("| step 1" in output and "Traceback" in log) or "step 1" not in script
+
+
+def test_a_failure_shows_the_compilers_last_lines_and_logs_its_traceback(scripted):
+    scripted.write("compile.py", "print('step 1'); raise ValueError('no good')")
+    output = scripted.scons(status=2)
+    assert "| step 1" in output and "Traceback" in Path(re.search("The full log is (.*)", output)[1]).read_text()
 
 
 @pytest.mark.parametrize(("edit", "message"), [("two", "changed"), ("one", "was written to")])

@@ -32,10 +32,9 @@ def stored(request, tree):
 
 def test_a_tree_is_reused_and_a_store_entry_fetched(stored):
     assert "warp: OK\n" in stored.prebuilt("verify", "tree")
-    record = stored.checks("tree/models")["warp"]["prebuilt"]
-    if stored.compiled("-C", "tree"):  # on a CPU unlike the fixture's
-        assert stored.checks("tree/models")["warp"]["prebuilt"]["key"] == record["key"]
-        return
+    any_cpu = "from prebuilt import machine\nmachine.cpu_shortfall = lambda needed: ''\n"
+    stored.write("tree/SConstruct", any_cpu + (stored / "tree/SConstruct").read_text())
+    assert stored.compiled("-C", "tree", "--prebuilt=frozen") == []
     shutil.rmtree(stored / "tree/models")
     assert "taken from the store" in stored.scons("-C", "tree", f"--prebuilt-store={stored.root}/store")
 

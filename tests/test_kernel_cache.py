@@ -3,11 +3,11 @@
 import pickle
 import re
 
+import models
 import pytest
 from tinygrad import UOp, dtypes
 
 from prebuilt.internals.lowering import graphs
-from prebuilt.loading import toolchain
 from prebuilt.worker import cores
 from prebuilt.worker.inject.kernel_cache import pool
 
@@ -38,11 +38,16 @@ exec(late)
 second = captured(lambda x: ((x * 3).sqrt().contiguous() + x.flip(0)).sum(), (256, 256))
 with open(sys.argv[1], "wb") as file:
     pickle.dump((kernels(first) + kernels(second), pickle.dumps(second)), file)
-if "prebuilt.worker.inject.kernel_cache" in sys.modules:
-    with open(os.path.join(os.environ["HOME"], "lowered"), "a") as file:
-        print(sys.modules["prebuilt.worker.inject.kernel_cache"].count(), file=file)
 """
-RULE = "env.PrebuiltCommand('models/%s.pkl', 'compile.py', %r)"
+# Stands before clang, and notes each kernel that is compiled. While ~/faulty is there, it turns a 3 into a 4.
+CLANG = """#!/bin/sh
+case "$*" in *" - "*) ;; *) exec {clang} "$@";; esac
+text=$(cat)
+case "$text" in *3.0f*) echo >> ~/compiled;; esac
+[ -e ~/faulty ] && text=$(printf %s "$text" | sed s/3.0f/4.0f/)
+printf '%s\\n' "$text" | {clang} "$@"
+"""
+RULE = "env.PrebuiltCommand('models/%s.pkl', 'compile.py', %r, flags=%r)"
 
 # Python to run before the first JIT and, after a bar, between the two.
 KEYED = {
@@ -68,10 +73,10 @@ CHANGES = KEYED | PATCHES
 QUICK = ("a variable set after the import", "a function")
 
 
-def declare(tree, **changes):
+def declare(tree, flags="", **changes):
     tree.write("compile.py", SCRIPT)
     commands = {name: f'python3 $SOURCE $TARGET "{change}"' for name, change in changes.items()}
-    tree.declare(*(RULE % (name, command) for name, command in commands.items()))
+    tree.declare(*(RULE % (name, command, flags) for name, command in commands.items()))
 
 
 def kernels(path):
@@ -81,19 +86,26 @@ def kernels(path):
 
 
 def alone(tree, change):
-    clang = toolchain.find_clang(tree.variables["PATH"], str(tree.home / "cache")).path
-    plain = {"DEV": "CPU", "CC": clang, "PARALLEL": "0", "CACHELEVEL": "0"}
+    plain = {"DEV": "CPU", "CC": models.clang(tree), "PARALLEL": "0", "CACHELEVEL": "0"}
     if (tree / "tinygrad_repo").exists():
         plain["PYTHONPATH"] = "tinygrad_repo"
     tree.run(tree.python, "compile.py", tree.home / "alone.pkl", change, **plain)
     return kernels(tree.home / "alone.pkl")
 
 
-def lowered(tree):
-    """By each run of the script since the last call."""
-    counts = list(map(int, (tree.home / "lowered").read_text().split()))
-    (tree.home / "lowered").unlink()
-    return counts
+def watched_clang(tree):
+    """The flag that chooses it."""
+    (path := tree.home / "clang").write_text(CLANG.format(clang=models.clang(tree)))
+    path.chmod(0o755)
+    return f"CC={path}"
+
+
+def compiles(tree):
+    """How often the watched clang has been given the script's kernel with a 3, since the last call."""
+    (path := tree.home / "compiled").touch()
+    count = path.read_text().count("\n")
+    path.unlink()
+    return count
 
 
 def cold(tree):
@@ -128,9 +140,11 @@ def test_a_script_that_changes_tinygrad_gets_the_kernels_that_it_would_alone(tre
 )
 @pytest.mark.slow
 def test_a_change_that_cannot_reach_a_kernel_keeps_the_cache(tree, unchanged, change):
-    declare(tree, m=change)
+    declare(tree, watched_clang(tree), m="")
     tree.scons()
-    assert lowered(tree) == [0]
+    assert compiles(tree) == 1
+    declare(tree, watched_clang(tree), m=change)
+    assert tree.compiled() == ["m"] and compiles(tree) == 0
     assert kernels(tree / "models/m.pkl") == unchanged
 
 
@@ -172,38 +186,63 @@ def test_a_tinygrad_that_is_edited_during_a_build_leaves_nothing_in_the_cache(tr
     assert kernels(tree / "models/m.pkl") == unchanged
 
 
-def rebuilds_are_equal(tree):
-    declare(tree, m="")
-    tree.scons("-j2", **cold(tree))
-    first, (all_of_them,) = tree.state(), lowered(tree)
-    tree.scons("--prebuilt=force", **cold(tree))
-    assert (tree.state(), lowered(tree)) == (first, [0])
-    for entry in sorted((tree.home / "cold/kernels").glob("*/*"))[::2]:
+def assert_rebuilds_are_equal(tree):
+    tree.own_kernel_cache()
+    declare(tree, watched_clang(tree), m="")
+    tree.scons("-j2")
+    first = tree.state()
+    assert compiles(tree) == 1
+    tree.forget_builds()
+    assert tree.compiled() == ["m"] and compiles(tree) == 0 and tree.state() == first
+    for entry in sorted((tree.home / "cache/kernels").glob("*/*"))[::2]:
         entry.write_bytes(entry.read_bytes()[:-1] + b"!")
-    tree.scons("--prebuilt=force", "-j1", **cold(tree))
-    assert tree.state() == first
-    lowered(tree)
-    return all_of_them
+    tree.forget_builds()
+    assert tree.compiled("-j1") == ["m"] and tree.state() == first
 
 
 @pytest.mark.slow
 def test_a_scripts_pickle_has_the_same_bytes_from_a_cold_a_warm_and_a_half_rotten_cache(tree):
-    assert rebuilds_are_equal(tree) > 0
+    assert_rebuilds_are_equal(tree)
 
 
 @pytest.mark.slow
-def test_rules_that_run_together_lower_each_kernel_once(new_tree):
-    """The CPU's own kernels are not counted, since the replay's process may get to them first."""
-    one, two = new_tree(), new_tree()
-    opened = (
-        "Device.default.synchronize(); sys.modules['prebuilt.worker.inject.kernel_cache']._maker().kernels_lowered = 0"
-    )
-    declare(one, m=opened)
-    one.scons(**cold(one))
-    declare(two, left=opened, right=f"{opened}; pass")
-    two.scons("-j2", **cold(two))
-    assert sum(lowered(two)) == sum(lowered(one)) > 0
-    assert kernels(two / "models/left.pkl") == kernels(two / "models/right.pkl") == kernels(one / "models/m.pkl")
+def test_rules_that_run_together_make_each_kernel_once(tree, unchanged):
+    declare(tree, watched_clang(tree), left="", right="pass")
+    assert tree.compiled("-j2") == ["left", "right"] and compiles(tree) == 1
+    assert kernels(tree / "models/left.pkl") == kernels(tree / "models/right.pkl") == unchanged
+
+
+@pytest.fixture
+def poisoned(tree, unchanged):
+    """Its cache holds a wrong kernel, from a compiler that has since been mended."""
+    (tree.home / "faulty").touch()
+    declare(tree, watched_clang(tree), m="")
+    tree.scons()
+    (tree.home / "faulty").unlink()
+    assert kernels(tree / "models/m.pkl") != unchanged
+    tree.forget_builds()
+    return tree
+
+
+def test_force_reads_nothing_from_the_cache_and_replaces_what_is_there(poisoned, unchanged):
+    poisoned.scons("--prebuilt=force")
+    assert kernels(poisoned / "models/m.pkl") == unchanged
+    poisoned.forget_builds()
+    compiles(poisoned)
+    assert poisoned.compiled() == ["m"] and compiles(poisoned) == 0
+    assert kernels(poisoned / "models/m.pkl") == unchanged
+
+
+@pytest.mark.slow
+def test_the_switch_turns_off_the_cache_and_its_workers_and_is_not_in_the_key(poisoned, unchanged):
+    declare(poisoned, watched_clang(poisoned), m=COUNT_WORKERS)
+    poisoned.scons("-j2", PREBUILT_KERNEL_CACHE="0")
+    assert kernels(poisoned / "models/m.pkl") == unchanged and (poisoned.home / "forks").read_text() == "0"
+    assert poisoned.compiled() == []
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused(scripted):
+    assert "PREBUILT_KERNEL_CACHE is 'no'" in scripted.refused(PREBUILT_KERNEL_CACHE="no")
 
 
 COUNT_WORKERS = (
@@ -282,7 +321,7 @@ def test_a_graph_with_a_buffer_or_a_scripts_object_is_not_cached():
 @pytest.mark.parametrize("version", ["0.11.0", "0.12.0", "0.13.0"])
 def test_an_older_tinygrad(tree, version):
     tree.released_tinygrad(version)
-    assert rebuilds_are_equal(tree) > 0
+    assert_rebuilds_are_equal(tree)
     unchanged = kernels(tree / "models/m.pkl")
     assert unchanged == alone(tree, "")
     for name in ("a Context that decides kernels", QUICK[0], "a class's attribute", "a table's entry", "the compiler"):

@@ -1,5 +1,6 @@
 """Several pickles in one process, and which device prebuilt.load takes."""
 
+import importlib.util
 import os
 
 import models
@@ -120,9 +121,8 @@ def test_a_selected_build_is_loaded_through_its_link(built):
     assert spy(built, "models/m_tinygrad.pkl") == "['CPU']\n"
 
 
-@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="./dev installs it only where there is no clang")
 def test_the_wheels_clang_is_provided_where_there_is_none(built):
-    pytest.importorskip("ziglang")
     bare = {"PATH": str(built.home), "PREBUILT_CACHE": str(built.home / "empty")}
     assert spy(built, "models/m_tinygrad.pkl", **bare) == "['CPU']\n"
 

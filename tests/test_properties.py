@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 from models import OUT_OF_BAND
 from workspace import FORMATS
 
-from prebuilt import machine
 from prebuilt.cli.main import main
 from prebuilt.errors import PrebuiltError
 from prebuilt.inputs import onnx
@@ -183,7 +182,10 @@ def test_fuzz_onnx(tmp_path, data):
 @given(st.one_of(damaged(OUT_OF_BAND), *(damaged(pickle.dumps({"QCOM": [slice(1), 2.0]}, n)) for n in (0, 4))))
 def test_fuzz_pickles(data):
     with refusing():
-        assert pickles.survey(io.BytesIO(data)) in ("", *machine.DEVICES, flags.IR3)
+        target = pickles.survey(io.BytesIO(data))
+        assert target.partition(":")[0].encode() in data
+        with pytest.raises(pickles.BrokenPickle):
+            pickles.survey(io.BytesIO(data[:-1]))
 
 
 @fuzz
@@ -194,7 +196,8 @@ def test_fuzz_text(document, listing, text):
     with refusing():
         assert all(re.fullmatch("[0-9a-f]{64}", each) for each in checksums.parse(listing, "place").values())
     with refusing():
-        assert flags.target(flags.parse(f"DEV={text}")) is not None
+        target = flags.target(flags.parse(f"DEV={text}"))
+        assert flags.target({"DEV": target}) == target
 
 
 @fuzz
@@ -228,9 +231,13 @@ def test_fuzz_check_files(stored, capsys, folder, data):
 @fuzz
 @given(st.sampled_from(["agreement", "pilot"]), st.data())
 def test_fuzz_receipts(tmp_path, kind, data):
-    (tmp_path / "r.json").write_text(json.dumps(data.draw(altered(saved(f"model/m_{kind}.json")))))
+    """An altered receipt is refused, or no longer has the digest by which its record pins it."""
+    original = saved(f"model/m_{kind}.json")
+    document = data.draw(altered(original))
+    (tmp_path / "r.json").write_text(json.dumps(document))
     with refusing():
-        assert isinstance(evidence.summarise(str(tmp_path / "r.json")).faults, list)
+        digest = evidence.summarise(str(tmp_path / "r.json")).pin.digest
+        assert document == original or digest != evidence.summarise(str(FORMATS / f"1/model/m_{kind}.json")).pin.digest
 
 
 @fuzz

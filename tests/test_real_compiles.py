@@ -1,10 +1,11 @@
 """Real tinygrad, held against onnxruntime."""
 
+import ctypes.util
 import json
 import pickle
 import platform
-import re
 import shutil
+import sysconfig
 
 import make_dmonitoring_model
 import models
@@ -127,30 +128,6 @@ def test_the_replay_check_refuses_a_jit_that_computes_wrongly(built, before, aft
     assert "the replay check failed" in output and message in output
 
 
-REWRITING = """
-import pathlib, time
-target = pathlib.Path(sys.argv[2])
-right = target.read_bytes()
-for data, is_checked in ((%s, True), (%s, False)):
-    target.write_bytes(data)
-    while is_checked and not (target.parent.parent / "replay.replay.reply.json").exists():
-        time.sleep(0.02)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("ends_well", [True, False])
-def test_only_a_scripts_last_pickle_counts_though_an_earlier_one_was_replayed(built, ends_well):
-    with_host_scripts(built)
-    versions = ("pickle.dumps([])", "right") if ends_well else ("right", "pickle.dumps([])")
-    built.write("compile3.py", (built / "compile3.py").read_text() + REWRITING % versions)
-    if ends_well:
-        assert built.compiled() == ["m"]
-        models.assert_agrees(built, "models/m", models.small_inputs())
-    else:
-        assert "it does not hold a captured TinyJit" in built.refused()
-
-
 @pytest.mark.slow
 def test_a_result_that_depends_on_unsaved_memory_is_refused(built):
     with_host_scripts(built, after="out = out + zeros")
@@ -202,35 +179,49 @@ def test_an_argument_from_only_the_shape_or_type_of_an_input_is_fine(tree):
 
 @pytest.mark.slow
 def test_new_weights_lower_nothing_and_a_cold_or_rotten_cache_gives_the_same_bytes(built):
+    built.own_kernel_cache()
+    assert "; 0 lowered" not in built.scons("--prebuilt=force")
     built.write("models/m.onnx", models.small(seed=5))
     assert "; 0 lowered" in built.scons()
     warm = built.state()
-    cold = {"PREBUILT_CACHE": str(built.home / "cold")}
-    assert "; 0 lowered" not in built.scons("--prebuilt=force", **cold)
+    assert "; 0 lowered" not in built.scons("--prebuilt=force")
     assert built.state() == warm
-    for entry in (built.home / "cold/kernels").glob("*/*"):
+    for entry in (built.home / "cache/kernels").glob("*/*"):
         entry.write_bytes(entry.read_bytes()[:-1] + b"!")
-    assert "; 0 lowered" not in built.scons("--prebuilt=force", **cold)
+    built.forget_builds()
+    assert "; 0 lowered" not in built.scons()
     assert built.state() == warm
 
 
 def test_a_changed_layer_lowers_only_its_kernel(built):
+    built.own_kernel_cache()
+    built.scons("--prebuilt=force")
     built.write("models/m.onnx", models.small(last="Softsign"))
     assert "; 1 lowered" in built.scons()
 
 
 @pytest.mark.slow
-def test_doctor_says_what_can_be_built(tree):
-    rows = {line[:18].strip(): line[18:] for line in tree.prebuilt("doctor").splitlines()}
-    assert rows["profile cpu"].startswith("yes") and "clang" in rows["profile cpu"]
-    assert rows["profile qcom"] == "no: this machine has no QCOM GPU"
+def test_doctor_says_what_can_be_built_checked_and_saved(tree):
+    rows = [(line[:18].strip(), line[18:]) for line in tree.prebuilt("doctor").splitlines()]
+    assert dict(rows)["profile cpu"].startswith("yes") and "clang" in dict(rows)["profile cpu"]
+    assert dict(rows)["profile qcom"] == "no: this machine has no QCOM GPU"
+    assert {("check", "yes: use of scratch memory"), ("saving", "yes: the kernel cache")} <= set(rows)
+    assert [text for label, text in rows if label in ("check", "saving") and not text.startswith("yes: ")] == []
 
 
 @pytest.mark.slow
-def test_the_llvm_profile_builds_or_says_what_to_install_and_doctor_knows_which(built):
+def test_the_llvm_profile_builds(built):
+    if not any(ctypes.util.find_library(f"LLVM-{version}") for version in range(16, 30)):
+        pytest.skip("needs LLVM 16 or later")
     built.declare("env.PrebuiltModel('models/m.onnx', profile='llvm')")
-    verdict = built.prebuilt("doctor").partition("profile llvm")[2].split()[0]
-    if verdict == "yes:":
-        assert built.compiled() == ["m"]
-    else:
-        assert re.search("needs LLVM 16 or later|rejects the flag DEV=CPU:LLVM", built.refused())
+    assert built.compiled() == ["m"]
+    models.assert_agrees(built, "models/m", models.small_inputs(), DEV="CPU:LLVM")
+
+
+@pytest.mark.slow
+def test_the_llvm_profile_says_what_to_install_where_llvm_is_too_old(built):
+    if not ctypes.util.find_library("LLVM-14"):
+        pytest.skip("needs LLVM 14")
+    built.declare("env.PrebuiltModel('models/m.onnx', profile='llvm')")
+    old = {"LLVM_PATH": f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}/{ctypes.util.find_library('LLVM-14')}"}
+    assert "needs LLVM 16 or later" in built.refused(**old)

@@ -72,7 +72,7 @@ for nodes in built:
     print(made.key[:16])
 Exit(0)
 """
-VARIABLES = "CACHE CACHE_MB DEVICES ON SSH STORE STORE_TIMEOUT STORE_TOKEN SIGN SIGNERS AIHUB_PYTHON"
+VARIABLES = "CACHE CACHE_MB KERNEL_CACHE DEVICES ON SSH STORE STORE_TIMEOUT STORE_TOKEN SIGN SIGNERS AIHUB_PYTHON"
 OPTIONS = {
     "verify": "json load no-cache tinygrad signers",
     "inspect": "json disassemble work-groups tinygrad",

@@ -60,11 +60,11 @@ def test_a_wrong_jit_is_refused_and_the_old_files_stay(queue, fault, message):
 
 @pytest.mark.slow
 def test_every_jit_is_replayed_and_the_bytes_are_the_scripts_own(tree):
-    """The first run is not observed, since its folder for notes is away."""
-    notes = "`dirname $TARGET`/../jits"
-    alone = f"mv {notes} {notes}.off; python3 $SOURCE ~/alone.pkl; mv {notes}.off {notes}"
-    declare(tree, host_scripts.VARIETY, f"python3 $SOURCE ~/warm.pkl && {alone} && python3 $SOURCE $TARGET")
-    output = tree.scons()
+    """But for the guard that keeps its buffers apart from those of other pickles."""
+    output = declare(tree, host_scripts.VARIETY).scons(PREBUILT_KERNEL_CACHE="0")
+    guard = "import tinygrad; from prebuilt.internals import tickets; tickets.install()\n"
+    alone = tree.write("alone.py", guard + host_scripts.VARIETY)
+    tree.run(tree.python, alone, tree.home / "alone.pkl", DEV="CPU", CC=models.clang(tree), PYTHONHASHSEED="0")
     places = ["['left']", "['right']", "['into']", "['state']", "['more'][0]", "['more'][1].log", "['more'][2]"]
     assert f"replayed {', '.join(f'step.pkl{place}' for place in places)}\n" in output
     assert (tree / "models/step.pkl").read_bytes() == (tree.home / "alone.pkl").read_bytes()
@@ -82,6 +82,20 @@ def test_a_jit_with_its_neighbours_weights_is_refused(tree):
     swap = "open(sys.argv[1], 'wb').write(pickle.dumps(jits).replace(*(w.numpy().tobytes() for w in weights[::-1])))"
     declare(tree, host_scripts.PRELUDE + TWO + swap)
     assert "step.pkl[1] does not compute what its plain function does" in tree.scons(status=2)
+
+
+@pytest.mark.slow
+def test_a_result_that_depends_on_unsaved_memory_is_refused(tree):
+    script = """
+zeros = Tensor(np.zeros(4, np.float32)).realize()
+jit = captured(lambda x: (x + zeros).realize(), lambda: ((noise(4),), {}))
+class Forgetful(pickle.Pickler):
+    def reducer_override(self, value):
+        return (type(value), (value.device, value.size, value.dtype)) if value is zeros.uop.buffer else NotImplemented
+with open(sys.argv[1], "wb") as file:
+    Forgetful(file).dump(jit)
+"""
+    assert "holds NaN or infinity" in declare(tree, host_scripts.PRELUDE + script).scons(status=2)
 
 
 @pytest.mark.slow

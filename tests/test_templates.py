@@ -1,7 +1,5 @@
 """New weights go into an earlier capture only where that gives the very pickle that a capture would."""
 
-import shutil
-
 import models
 import numpy as np
 import pytest
@@ -21,9 +19,8 @@ def build(tree, model):
     output, pickled = tree.scons(), (tree / "models/m_tinygrad.pkl").read_bytes()
     assert "m compiled and recorded" in output
     if FILLED in output:
-        assert FILLED not in tree.scons("--prebuilt=force", PREBUILT_CACHE=str(tree.home / "other cache"))
+        assert FILLED not in tree.scons("--prebuilt=force")
         assert (tree / "models/m_tinygrad.pkl").read_bytes() == pickled
-        shutil.rmtree(tree.home / "other cache")
     return FILLED in output
 
 
@@ -43,6 +40,8 @@ def resizing(scale=2.0, offset=1.0, gain=1.0, last="Tanh"):
 
 
 def test_new_weights_and_a_new_checkpoint_are_filled_in(built):
+    built.own_kernel_cache()
+    built.scons("--prebuilt=force")
     model = models.small(seed=1)
     helper.set_model_props(model, {"model_checkpoint": "later"})
     built.write("models/m.onnx", model)
@@ -53,14 +52,17 @@ def test_new_weights_and_a_new_checkpoint_are_filled_in(built):
 @pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["built", "crossed"])
 def test_a_filled_template_has_the_bytes_of_a_capture(request, fixture):
-    assert build(request.getfixturevalue(fixture), models.small(seed=2))
+    (tree := request.getfixturevalue(fixture)).own_kernel_cache()
+    assert not build(tree, models.small(seed=1))
+    assert build(tree, models.small(seed=2))
 
 
 @pytest.mark.slow
 def test_whatever_the_graph_is_made_from_needs_a_new_capture(tree):
     """The changes are too small for the replay check to see."""
+    tree.own_kernel_cache()
     tree.declare("env.PrebuiltModel('models/m.onnx')")
-    build(tree, resizing())
+    assert not build(tree, resizing())
     assert build(tree, resizing(gain=1.00001))
     assert not build(tree, resizing(offset=1.00001))
     assert not build(tree, resizing(scale=2.00001))

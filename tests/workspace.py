@@ -88,6 +88,16 @@ class Workspace:
         self.declare(WARP % keywords)
         return self
 
+    def own_kernel_cache(self):
+        """In place of the one that trees share."""
+        (self.home / "cache/kernels").unlink()
+
+    def forget_builds(self):
+        """So that the next build compiles, with whatever the kernel cache holds."""
+        shutil.rmtree(self.home / "cache/store")
+        for path in (self / "models").glob("*.pkl"):
+            path.unlink()
+
     def real_tinygrad(self, source=TINYGRAD):
         shutil.copytree(source, self / "tinygrad_repo/tinygrad", ignore=shutil.ignore_patterns("__pycache__"))
 
@@ -153,9 +163,9 @@ class Workspace:
         return peak / (1e6 if sys.platform == "darwin" else 1e3)
 
     def compiled(self, *arguments, **options):
-        """The names of what a build compiled, or took from the store in place of a compile."""
-        lines = self.scons(*arguments, **options).splitlines()
-        return sorted(line.split()[1] for line in lines if re.search("(compiled|store) and recorded in", line))
+        """The names of what a build compiled. One that it took from a store reads "NAME, fetched"."""
+        made = re.findall(r"prebuilt: (\S+) .*(compiled|store) and recorded in", self.scons(*arguments, **options))
+        return sorted(name if how == "compiled" else f"{name}, fetched" for name, how in made)
 
     def runs(self):
         """How often the scripted compiler has run."""

@@ -1,4 +1,4 @@
-"""Say what this machine can build, by compiling a test kernel for each profile."""
+"""Say what this machine can build, and which checks and savings fit its tinygrad, by trying them."""
 
 import argparse
 import os
@@ -8,11 +8,13 @@ from collections.abc import Callable
 from prebuilt import machine
 from prebuilt.build.places import EMULATOR
 from prebuilt.cli import options
+from prebuilt.commands import tryout
 from prebuilt.errors import PrebuiltError, explain, missing_extra
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.standalone import child_for
 from prebuilt.jobs.tasks import Nothing
 from prebuilt.jobs.tasks.compiling import PROBE
+from prebuilt.jobs.tasks.misfits import Aid
 from prebuilt.loading import toolchain
 from prebuilt.records import flags
 from prebuilt.storage import cache
@@ -53,7 +55,20 @@ def run(arguments: argparse.Namespace) -> int:
         except PrebuiltError as error:
             cause = error.cause if isinstance(error, ChildFailed) else str(error)
             _row(f"profile {profile}", f"no: {cause.splitlines()[0][:200]}")
+    if "cpu" in usable and toolchain.version_of("scons"):
+        reached.append(_try_checks_and_savings(package))
     return 0 if all(reached) and (usable or arguments.on) else 1
+
+
+def _try_checks_and_savings(package: str) -> bool:
+    try:
+        obstacles = tryout.obstacles(package)
+    except PrebuiltError as error:
+        _row("checks", f"no: {error}")
+        return False
+    for what, why in obstacles.items():
+        _row("saving" if isinstance(what, Aid) else "check", f"no: {what}, since {why}" if why else f"yes: {what}")
+    return True
 
 
 def _describe_store(url: str) -> str:

@@ -1,4 +1,4 @@
-"""Runs worker tasks and the host's scripts for one record, with one log, and explains their failures."""
+"""Runs worker tasks and the fork's scripts for one record, with one log, and explains their failures."""
 
 import collections
 import json

@@ -46,19 +46,19 @@ class Environment:
         package: str | None = None,
         tinygrad_files: Mapping[str, str] | None = None,
         import_path: Sequence[str] = (),
-        host: Mapping[str, str] | None = None,
+        scons_env: Mapping[str, str] | None = None,
         use: CacheUse | None = None,
     ) -> None:
-        """`host` is SCons's ENV; `package` is the tinygrad to import, if any."""
-        host = host or {}
+        """`package` is the tinygrad to import, if any."""
+        scons_env = scons_env or {}
         self.flags, self.package, self.cache = compile_flags, package, cache.writable_folder()
         self.python, self._cache_use, self._kernels = sys.executable, use or cache_use(), ""
         self.target = flags.target(compile_flags) if package else ""
         self.stand_in = self.target.startswith("QCOM") and not machine.has_gpu("QCOM")
-        self.variables = {name: value for name in _PASSED_ON if (value := host.get(name) or os.environ.get(name))}
+        self.variables = {name: value for name in _PASSED_ON if (value := scons_env.get(name) or os.environ.get(name))}
         # `python3` in a command is the Python that runs the build: it has numpy.
-        search = [os.path.dirname(sys.executable), host.get("PATH"), os.environ.get("PATH", os.defpath)]
-        python_path = [str(_HOOKS), *import_path, host.get("PYTHONPATH"), *_borrowed_packages()]
+        search = [os.path.dirname(sys.executable), scons_env.get("PATH"), os.environ.get("PATH", os.defpath)]
+        python_path = [str(_HOOKS), *import_path, scons_env.get("PYTHONPATH"), *_borrowed_packages()]
         self.variables |= {
             "PATH": os.pathsep.join(filter(None, search)),
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),

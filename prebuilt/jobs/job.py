@@ -70,7 +70,7 @@ class Job:
     @functools.cached_property
     def helper(self) -> Child:
         """For tasks that need no tinygrad, and so no device."""
-        environment = Environment({}, host=self.invocation.variables)
+        environment = Environment({}, scons_env=self.invocation.variables)
         return Child(self.name, environment, self.declaration.root, self.stage.path, self.console)
 
     @property
@@ -95,7 +95,7 @@ class Job:
             yield
 
     def model_copy(self) -> Path:
-        """The ONNX, joined, with its external data: the host's metadata script writes beside it."""
+        """The ONNX, joined, with its external data: the fork's metadata script writes beside it."""
         folder, source = self.stage.path / "in", self.declaration.onnx
         copy = folder / f"{Path(source).stem}.onnx"
         if not copy.exists():

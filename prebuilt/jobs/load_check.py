@@ -59,7 +59,7 @@ def targets_of(path: str | Path) -> list[str]:
 def child_to_load(
     path: str, recorded: flags.Flags, package: str | None, import_path: Sequence[str] = ()
 ) -> Iterator[Child]:
-    """A child that can unpickle this file, with host memory standing in for an absent Adreno GPU."""
+    """A child that can unpickle this file, with ordinary memory standing in for an absent Adreno GPU."""
     with _child_with_gpu(os.path.basename(path), targets_of(path), recorded, package, import_path) as child:
         yield child
 

@@ -18,7 +18,7 @@ EXTRACTOR_VERSION = 1
 class ModelSpec(NamedTuple):
     pickle: str
     metadata: str
-    compiler: int | str  # the built-in one's version, or the name of the host's script
+    compiler: int | str  # the built-in one's version, or the name of the fork's script
     extractor: int | str  # the same, for the metadata
     input_shapes: Mapping[str, list[int]] = {}
     all_outputs: bool = False

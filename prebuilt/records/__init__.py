@@ -1,1 +1,1 @@
-"""Recipes, records and check files; the verdict on them; and the stage that installs them."""
+"""Recipes, records and check files, and the verdict on them."""

@@ -149,7 +149,7 @@ def _check_block(file: BinaryIO, start: int, end: int) -> None:
     try:
         needed = start + block_length(file)
     except Exception as error:
-        raise UnknownContainer(f"its buffers are not named by (size, dtype, offset): {type(error).__name__}") from None
+        raise UnknownContainer("its buffers are named in another way") from error
     if needed > end:
         raise BrokenPickle(f"it is cut short: it has {end} bytes, and a buffer ends at {needed}")
 

@@ -30,7 +30,7 @@ def standard_script(folder: str) -> str:
 def standard_model(
     folder: str, name: str, profile: str | None = "qcom", extra: str | None = None, host_scripts: bool = True
 ) -> Declaration:
-    """A model as openpilot lays it out, with the host's own scripts where they are there."""
+    """A model as openpilot lays it out, with the fork's own scripts where they are there."""
     root = find_root(folder) or folder
     checkout = os.path.join(root, tinygrad_tree.CHECKOUT)
     tinygrad = checkout if os.path.isdir(checkout) else None

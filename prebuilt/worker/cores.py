@@ -51,5 +51,5 @@ class _Once:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """A fork needs its own. To start a thread takes as long as many a kernel, so these are kept."""
+    """Each process needs its own. To start a thread takes as long as many a kernel, so these are kept."""
     return ThreadPoolExecutor()

@@ -1,4 +1,4 @@
-"""Tells the parent what a task is doing. On stderr, since a host's command may use its script's output."""
+"""Tells the parent what a task is doing. On stderr, since a fork's command may use its script's output."""
 
 import sys
 

@@ -23,7 +23,7 @@ def hook_kernels(patches: Patches, lower: Wrapper, lower_all: Wrapper, compile_s
     patches.replace_everywhere(lowering, patching.wrapped(lowering, lower))
     for run in filter(None, runs):
         patches.replace_everywhere(run, patching.wrapped(run, lower_all))
-    if pool := internals.find("get_worker_pool"):  # tinygrad's own workers see none of a script's settings or patches
+    if pool := internals.find("get_worker_pool"):  # tinygrad's own pool sees none of a script's settings or patches
         patches.replace_everywhere(pool, lambda: None)
 
 
@@ -120,7 +120,7 @@ def forget_kernel_names() -> None:
 
 
 def keep_off_devices() -> None:
-    """For good, in a fork, which must not use the devices of its parent."""
+    """For good, in a subprocess, which must not use the devices of its parent."""
     internals.require("Context")(ALLOW_DEVICE_USAGE=0, DEBUG=0).__enter__()
 
 

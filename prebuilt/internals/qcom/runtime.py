@@ -80,7 +80,7 @@ def _batch_as_on_linux(helpers: Any) -> None:
 
 
 def _lay_out_images_as_on_linux(module: Any) -> None:
-    """Where the host is a Mac, tinygrad pads an image's rows for the Mac's own GPU."""
+    """On a Mac, tinygrad pads an image's rows for the Mac's own GPU."""
     module.OSX = False
 
 

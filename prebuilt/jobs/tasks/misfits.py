@@ -8,7 +8,7 @@ _FILE = "misfits"  # in the job's scratch folder
 
 
 class Check(enum.StrEnum):
-    """Each follows the words "not checked". A record keeps them, and --production refuses it."""
+    """Each follows the word "unchecked". A record keeps them, and --production refuses it."""
 
     SCRATCH = "use of scratch memory"
     STATE = "state changed in place"

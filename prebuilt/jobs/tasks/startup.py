@@ -8,7 +8,7 @@ VARIABLE = "PREBUILT_CHILD"
 class Settings(NamedTuple):
     cache: str = ""
     tinygrad: str | None = None  # the package to import
-    stand_in: bool = False  # whether host memory stands in for an Adreno GPU
+    stand_in: bool = False  # whether ordinary memory stands in for an Adreno GPU
     compiles: bool = False  # if not, the process is a check, and gets no cache or patch of ours
     caches_kernels: bool = False
     kernels: tuple[str, ...] = ()  # folders for this tinygrad with these flags: the first is read, and all are written

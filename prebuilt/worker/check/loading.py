@@ -82,7 +82,7 @@ def check_inputs(
             raise
         taken = dict(called)  # it refuses any others
     listed = metadata["input_shapes"]
-    # The host's script also lists weights that an old exporter declared as inputs.
+    # The fork's script also lists weights that an old exporter declared as inputs.
     required = set(dtypes or listed)
     if set(taken) != required or not required <= set(listed):
         raise PrebuiltError(

@@ -1,6 +1,6 @@
 """Refuses by name an ONNX file that this tinygrad would misread, freeze or stumble over.
 
-None of this makes a tensor, so it can run inside a host's script without changing what that writes.
+None of this makes a tensor, so it can run inside a fork's script without changing what that writes.
 """
 
 import contextlib

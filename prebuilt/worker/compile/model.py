@@ -22,7 +22,7 @@ class Parts(NamedTuple):
 
 
 def parts_of(model: StagedModel) -> Parts | None:
-    """None for a large one: the forks that lower kernels would keep a copy of weights that we had read."""
+    """None for a large one: the subprocesses that lower kernels would keep a copy of the weights."""
     if model.is_large or not model.has_savings:
         return None
     floats = [name for name in ("float16", "float32") if onnx_runner.keeps(getattr(dtypes, name))]

@@ -1,4 +1,4 @@
-"""A stand-in for /dev/kgsl-3d0: host memory, and a reader of the PM4 commands that tinygrad submits."""
+"""A stand-in for /dev/kgsl-3d0: ordinary memory, and a reader of the PM4 commands that tinygrad submits."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""C for this CPU: compiled so that it computes the same on any host, and kept in the kernel cache."""
+"""C for this CPU: compiled so that it computes the same on any PC, and kept in the kernel cache."""
 
 import ctypes
 import functools

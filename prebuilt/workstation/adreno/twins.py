@@ -15,7 +15,7 @@ from prebuilt.workstation.adreno import native, opencl
 from prebuilt.workstation.adreno.launch import Image, Launch
 from prebuilt.workstation.adreno.opencl import Passed
 
-_MATH = ("exp2", "log2", "sin")  # for doubles: hosts differ in the last bit, which rounding to a float drops
+_MATH = ("exp2", "log2", "sin")  # for doubles: PCs differ in the last bit, which rounding to a float drops
 _IMAGES = (Passed.TEXTURE, Passed.IMAGE)
 
 

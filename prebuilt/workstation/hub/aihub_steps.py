@@ -70,8 +70,8 @@ def require_budgets(spec: AIHubSpec, profile: Profile) -> None:
         raise PrebuiltError(f"{'; '.join(faults)}\n{profile}\nchange the model or its options, or the budget")
 
 
-def sdk_child(name: str, plan: Plan, scratch: Path, console: Console, host: Mapping[str, str]) -> Child:
-    environment = Environment({}, host=host)
+def sdk_child(name: str, plan: Plan, scratch: Path, console: Console, scons_env: Mapping[str, str]) -> Child:
+    environment = Environment({}, scons_env=scons_env)
     environment.python = plan.python or os.environ.get("PREBUILT_AIHUB_PYTHON") or sys.executable
-    environment.variables |= {k: v for k, v in {**os.environ, **host}.items() if k.upper().startswith(_NETWORK)}
+    environment.variables |= {k: v for k, v in {**os.environ, **scons_env}.items() if k.upper().startswith(_NETWORK)}
     return Child(name, environment, str(scratch), scratch, console)

@@ -171,11 +171,11 @@ class Bounded:
             except Exception as error:
                 errors.append(error)
 
-        started, worker = time.monotonic(), threading.Thread(target=work, daemon=True)
-        worker.start()
-        while worker.is_alive() and time.monotonic() - started < patience() + size() / _SLOWEST:
+        started, thread = time.monotonic(), threading.Thread(target=work, daemon=True)
+        thread.start()
+        while thread.is_alive() and time.monotonic() - started < patience() + size() / _SLOWEST:
             self.console.tick()
-            worker.join(0.05)
+            thread.join(0.05)
         if results:
             return results[0]
         self.failed.add(kind)

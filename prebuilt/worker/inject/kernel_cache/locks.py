@@ -10,7 +10,7 @@ _LONGEST_WAIT_SECONDS = 120
 
 
 class Locks:
-    """Numbered locks, as bytes of one empty file. A fork does not inherit them, and they end with their process."""
+    """Numbered locks, as bytes of one empty file. They are not inherited, and end with their process."""
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -9,7 +9,7 @@ from typing import Any
 from prebuilt.internals.lowering import graphs, sites
 from prebuilt.worker.inject.kernel_cache.maker import Maker, Method
 
-# These work in a fork. Others hold a GPU or a pipe, so their binaries are made here, one at a time.
+# These work in a subprocess. Others hold a GPU or a pipe, so their binaries are made here, one at a time.
 _FORKABLE_COMPILERS = ("Clang", "LLVM", "IR3")
 _LATER = b"compiled later"  # in a kernel's entry, in place of the binary, which has an entry of its own
 _SCHEDULING = Method("schedule", sites.schedule_afresh)

@@ -1,4 +1,4 @@
-"""Forks of this process that run tasks for it. A fork has every setting and table as they were when it began."""
+"""Subprocesses that run tasks for this process. Each has its settings and tables as they were when it began."""
 
 import atexit
 import collections

@@ -24,7 +24,7 @@ WORTH_SHARING = 1 << 20  # threads times bytes of code: less takes no longer tha
 _MOST_CORES = 4  # each converts the textures for itself
 _SLOTS, _FIRST_SHARED_REGISTER, _UNUSED = 32, 48 * 4, 0xFC
 _THREAD_BYTES = REGISTERS * 6 + 16
-_MATH = ("exp2", "log2", "sin", "cos")  # for doubles: hosts differ in the last bit, which rounding to a float drops
+_MATH = ("exp2", "log2", "sin", "cos")  # for doubles: PCs differ in the last bit, which rounding to a float drops
 _FAULTS = (
     "",
     "reaches {address:#x}, outside every mapped buffer",

@@ -1,0 +1,87 @@
+"""Finds which checks and savings fit a tinygrad, by building a tiny model and a script on it."""
+
+import os
+import re
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import prebuilt
+from prebuilt.errors import PrebuiltError
+from prebuilt.inputs.protobuf import integer_field, sized_field
+from prebuilt.jobs.tasks.misfits import Aid, Check
+from prebuilt.records import check_file
+from prebuilt.records.record import Record
+
+REPLAY = "a saved JIT against its plain function"
+_WIDTH = 64
+_RULES = """
+import prebuilt
+env = Environment(tools=[prebuilt.generate])
+cpu = dict(profile="cpu", tinygrad={checkout!r})
+env.PrebuiltModel("model.onnx", **cpu)
+env.PrebuiltCommand("script.pkl", ["script.py", "model.onnx"], "python3 ${{SOURCES.abspath}} $TARGET", **cpu)
+"""
+_SCRIPT = f"""
+import pickle, sys
+import numpy as np
+from tinygrad import Tensor, TinyJit
+from prebuilt.internals import onnx_runner
+run = onnx_runner.module().OnnxRunner(sys.argv[1])
+jit = TinyJit(lambda x: run({{"x": x}})["y"].realize())
+for _ in range(3):
+    jit(Tensor(np.ones((1, {_WIDTH}), np.float32)).realize())
+with open(sys.argv[2], "wb") as file:
+    pickle.dump(jit, file)
+"""
+
+
+def obstacles(package: str) -> dict[str, str]:
+    """For each check and saving, why it does not work; empty if it does. All is tried on the CPU."""
+    with tempfile.TemporaryDirectory(prefix="prebuilt-") as scratch:
+        (tree := Path(scratch, "tree")).mkdir()
+        (checkout := Path(scratch, "checkout")).mkdir()
+        (checkout / "tinygrad").symlink_to(package)
+        (tree / "SConstruct").write_text(_RULES.format(checkout=str(checkout)), encoding="utf-8")
+        (tree / "script.py").write_text(_SCRIPT, encoding="utf-8")
+        said = _build(tree, weight=1) + (again := _build(tree, weight=2))
+        built = [record.built for record in check_file.in_folder(tree).records() if isinstance(record, Record)]
+    found = dict(re.findall("built without (.*?): (.*)", said))
+    if "; 0 lowered" not in again:
+        found.setdefault(Aid.KERNEL_CACHE, "a second build lowered its kernels again")
+    if "into an earlier capture" not in again:
+        found.setdefault(Aid.TEMPLATES, "a second build captured its JIT again")
+    for each in built:
+        found |= each.unchecked
+        if "replay" not in each.checks:
+            found |= dict.fromkeys([REPLAY, *Check], "; ".join(each.gaps()))
+    tried = [REPLAY, *(check for check in Check if check is not Check.LAUNCHES), *Aid]
+    return {what: found.get(what, "") for what in tried}
+
+
+def _build(tree: Path, weight: float) -> str:
+    """With a cache of its own, and none of the user's stores or machines."""
+    (tree / "model.onnx").write_bytes(_model(weight))
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PREBUILT_", "SCONS"))}
+    variables["PREBUILT_CACHE"] = str(tree.with_name("cache"))
+    variables["PYTHONPATH"] = os.pathsep.join([str(Path(prebuilt.__file__).parent.parent), *filter(None, sys.path)])
+    command = [sys.executable, "-m", "SCons", "-Q", "-j2"]
+    ended = subprocess.run(command, cwd=tree, env=variables, capture_output=True, text=True, errors="replace")
+    if ended.returncode:
+        raise PrebuiltError(f"a trial build failed: {ended.stderr.strip()}")
+    return ended.stdout
+
+
+def _model(weight: float) -> bytes:
+    """y = x * w, in ONNX. The numbers are those of onnx.proto's fields."""
+    dimensions = sized_field(1, integer_field(1, 1)) + sized_field(1, integer_field(1, _WIDTH))
+    floats = sized_field(2, sized_field(1, integer_field(1, 1) + sized_field(2, dimensions)))
+    node = sized_field(1, b"x") + sized_field(1, b"w") + sized_field(2, b"y") + sized_field(4, b"Mul")
+    values = struct.pack(f"<{_WIDTH}f", *(weight + index for index in range(_WIDTH)))
+    weights = integer_field(1, _WIDTH) + integer_field(2, 1) + sized_field(8, b"w") + sized_field(9, values)
+    graph = sized_field(1, node) + sized_field(2, b"trial") + sized_field(5, weights)
+    graph += sized_field(11, sized_field(1, b"x") + floats) + sized_field(12, sized_field(1, b"y") + floats)
+    version, operator_set = integer_field(1, 9), sized_field(8, integer_field(2, 17))
+    return version + sized_field(7, graph) + operator_set

@@ -1,0 +1,105 @@
+"""A tinygrad whose insides have moved still builds. What we then do without is said, and a wrong JIT is refused."""
+
+import ast
+import os
+import re
+
+import host_scripts
+import models
+import pytest
+import renaming
+import sweep
+from workspace import PROJECT
+
+SEEDS = range(int(os.environ.get("RENAMINGS", 6)))
+
+
+def moved(tree, names):
+    tree.real_tinygrad()
+    renaming.take_away(tree / "tinygrad_repo/tinygrad", names)
+    return tree
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_model_and_a_script_build_are_replayed_and_compute_the_right_numbers(tree, seed):
+    names = renaming.chosen(seed, count=8)
+    assert sweep.try_tinygrad(moved(tree, names)).fault == "", names
+
+
+@pytest.mark.slow
+def test_the_same_holds_with_every_name_that_we_know_gone(tree):
+    outcome = sweep.try_tinygrad(moved(tree, renaming.known_names()))
+    assert outcome.fault == ""
+    assert "the kernel cache" in outcome.without and "use of scratch memory" in outcome.unchecked
+
+
+@pytest.fixture
+def queue(tree):
+    moved(tree, ["captured", "toposort"]).write("make.py", host_scripts.QUEUE)
+    tree.declare("env.PrebuiltCommand('models/step.pkl', ['make.py', 'fault.txt'], 'python3 $SOURCE $TARGET')")
+    return tree
+
+
+def test_what_is_unchecked_is_said_in_one_line_recorded_and_refused_for_production(queue):
+    queue.write("fault.txt", "none")
+    output = queue.scons()
+    assert "replayed step.pkl" in output and "built without the kernel cache: this tinygrad has no" in output
+    (gaps,) = re.findall("warning: (unchecked: .*)", output)
+    assert "use of scratch memory, since this tinygrad has no captured" in gaps
+    assert gaps in queue.prebuilt("verify")
+    assert gaps in queue.prebuilt("package", "--production", "--out=../r.tar.gz", status=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["zeroed weight", "frozen input"])
+def test_a_wrong_jit_is_still_refused(queue, fault):
+    queue.write("fault.txt", fault)
+    assert "does not compute what its plain function does" in queue.refused()
+
+
+@pytest.mark.slow
+def test_doctor_says_which_checks_and_savings_do_not_fit(queue):
+    output = queue.prebuilt("doctor")
+    assert "yes: a saved JIT against its plain function" in output
+    assert "no: use of scratch memory, since this tinygrad has no captured" in output
+    assert "no: the kernel cache, since this tinygrad has no" in output
+
+
+@pytest.mark.slow
+def test_the_builtin_compiler_falls_back_where_its_savings_break_the_pickle(tree):
+    tree.real_tinygrad()
+    jit = tree / "tinygrad_repo/tinygrad/engine/jit.py"
+    jit.write_text(jit.read_text() + "\nCapturedJit.free_intermediates = lambda self: __import__('os').abort()\n")
+    tree.write("models/m.onnx", models.small())
+    tree.declare("env.PrebuiltModel('models/m.onnx')")
+    assert "built without the built-in compiler's savings" in tree.scons()
+    models.assert_agrees(tree, "models/m", models.small_inputs(), PYTHONPATH="tinygrad_repo")
+
+
+@pytest.mark.slow
+def test_a_cross_build_says_at_once_that_the_emulator_does_not_fit(tree):
+    pytest.importorskip("tinymesa")
+    moved(tree, ["QCOMComputeQueue"]).write("models/m.onnx", models.small())
+    tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')")
+    assert "this tinygrad has no QCOMComputeQueue" in tree.refused()
+
+
+def test_only_one_package_imports_from_inside_tinygrad():
+    public = {"tinygrad": {"Context", "Device", "Tensor", "TinyJit", "dtypes"}}
+    found = []
+    for path in (PROJECT / "prebuilt").rglob("*.py"):
+        for node in () if "internals" in path.parts else ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tinygrad"):
+                found += [(path.name, each.name) for each in node.names if each.name not in public.get(node.module, ())]
+            elif isinstance(node, ast.Import):
+                found += [(path.name, each.name) for each in node.names if each.name.startswith("tinygrad.")]
+            elif isinstance(node, ast.Attribute) and node.attr in (
+                "uop",
+                "lazydata",
+                "toposort",
+                "jit_cache",
+                "linear",
+            ):
+                found.append((path.name, node.attr))
+    assert found == []
