@@ -59,7 +59,7 @@ def take_away(package, names):
 
 
 def _rename(package, names):
-    pattern = re.compile(rf"\b({'|'.join(names)})\b")
+    pattern = re.compile(rf"(?<!--)\b({'|'.join(names)})\b")  # but not in clang's options
     for path in package.rglob("*.py"):
         path.write_text(pattern.sub(r"\1_moved", path.read_text()))
 

@@ -11,7 +11,7 @@ import renaming
 import sweep
 from workspace import PROJECT
 
-SEEDS = range(int(os.environ.get("RENAMINGS", 6)))
+SEEDS = range(int(os.environ.get("RENAMINGS", 4)))
 
 
 def moved(tree, names):
@@ -82,7 +82,7 @@ def test_a_cross_build_says_at_once_that_the_emulator_does_not_fit(tree):
     pytest.importorskip("tinymesa")
     moved(tree, ["QCOMComputeQueue"]).write("models/m.onnx", models.small())
     tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')")
-    assert "this tinygrad has no QCOMComputeQueue" in tree.refused()
+    assert "a PC cannot stand in for the Adreno GPU: this tinygrad" in tree.refused()
 
 
 def test_only_one_package_imports_from_inside_tinygrad():

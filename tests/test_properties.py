@@ -236,8 +236,8 @@ def test_fuzz_receipts(tmp_path, kind, data):
     document = data.draw(altered(original))
     (tmp_path / "r.json").write_text(json.dumps(document))
     with refusing():
-        digest = evidence.summarise(str(tmp_path / "r.json")).pin.digest
-        assert document == original or digest != evidence.summarise(str(FORMATS / f"1/model/m_{kind}.json")).pin.digest
+        pin = evidence.summarise(str(tmp_path / "r.json")).pin
+        assert document == original or pin != evidence.summarise(str(FORMATS / f"1/model/m_{kind}.json")).pin
 
 
 @fuzz
