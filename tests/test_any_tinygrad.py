@@ -77,6 +77,25 @@ def test_the_builtin_compiler_falls_back_where_its_savings_break_the_pickle(tree
     models.assert_agrees(tree, "models/m", models.small_inputs(), PYTHONPATH="tinygrad_repo")
 
 
+# As in July 2026, when the CPU's runtime made its command queue at a JIT's first call.
+KEEPS_A_QUEUE = """
+_queues, _call = [], CapturedJit.__call__
+def _call_with_queue(*arguments):
+  _queues[:] = _queues or [Buffer("CPU", 8, dtypes.uint8, initial_value=bytes(8))]
+  assert not any(_queues[0].as_memoryview())
+  return _call(*arguments)
+CapturedJit.__call__ = _call_with_queue
+"""
+
+
+@pytest.mark.slow
+def test_the_runtimes_own_buffers_are_not_taken_for_scratch_memory(built):
+    jit = built / "tinygrad_repo/tinygrad/engine/jit.py"
+    jit.write_text(f"{jit.read_text()}\nfrom tinygrad.dtype import dtypes{KEEPS_A_QUEUE}")
+    output = built.scons()
+    assert "m compiled" in output and "built without" not in output and "unchecked" not in output
+
+
 @pytest.mark.slow
 def test_a_cross_build_says_at_once_that_the_emulator_does_not_fit(tree):
     pytest.importorskip("tinymesa")

@@ -116,3 +116,25 @@ def test_the_process_that_checks_a_pickle_has_no_patch_of_ours_and_no_lasting_ca
     assert "replayed m.pkl[0]" in tree.scons()
     in_the_script, in_the_check = (tree.home / "patched").read_text().splitlines()
     assert (in_the_script, in_the_check) == ("True False", "False True")
+
+
+# Its module outlives ours, and so does the object, if the script is kept.
+WRITES_AS_PYTHON_ENDS = """
+import io, os, sys
+class Late:
+    def __del__(self, open=io.FileIO, stat=os.stat, create=os.open, paths=(sys.argv[1], "data.txt", "new.txt")):
+        stat(paths[1])
+        create(paths[2], 0o101)
+        with open(paths[0], "w") as file:
+            file.write(open(paths[1]).read())
+late = Late()
+"""
+
+
+@pytest.mark.parametrize("keeping", ["", "os.kept = sys.modules[__name__]"])
+def test_the_observer_lets_a_script_use_files_as_python_ends(scripted, keeping):
+    scripted.write("compile.py", WRITES_AS_PYTHON_ENDS + keeping)
+    scripted.declare("env.PrebuiltCommand('models/m.txt', 'compile.py', 'python3 $SOURCE $TARGET')")
+    scripted.scons()
+    assert (scripted / "models/m.txt").read_text() == "one"
+    assert keeping or "data.txt" in scripted.checks()["m"]["prebuilt"]["observed"]["files"]

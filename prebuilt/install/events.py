@@ -5,6 +5,7 @@ append keeps it whole among those of other processes.
 """
 
 import enum
+import io
 import os
 import re
 from typing import NamedTuple
@@ -37,7 +38,7 @@ class Event(NamedTuple):
 
 
 def append(log: str, kind: Kind, *fields: str) -> None:
-    with open(log, "ab", buffering=0) as file:
+    with io.FileIO(log, "ab") as file:  # `open` is gone by the time that Python ends
         file.write(os.fsencode("\0".join([kind, *fields, END, ""])))
 
 

@@ -44,7 +44,21 @@ def install() -> None:
     _report_unset_variables()
     sys.meta_path.insert(0, _ImportSearches())
     atexit.register(_report_tinygrad)
-    sys.addaudithook(_audit)
+    sys.addaudithook(_harmless_at_exit(_audit))
+
+
+def _harmless_at_exit(observe: Callable[..., None]) -> Callable[..., None]:
+    """As Python ends it empties the modules that we use, while the script may still be writing its files."""
+    is_finalizing, any_error = sys.is_finalizing, Exception  # even builtins go
+
+    def guarded(*arguments: Any) -> None:
+        try:
+            observe(*arguments)
+        except any_error:
+            if not is_finalizing():
+                raise
+
+    return guarded
 
 
 @contextlib.contextmanager
@@ -249,9 +263,13 @@ def _replace(name: str, function: Callable[..., Any]) -> None:
 def _wrap(name: str, handler: Callable[[Any, int | None], None]) -> None:
     original = getattr(os, name)
 
-    def wrapped(path: Any, *arguments: Any, **options: Any) -> Any:
+    @_harmless_at_exit
+    def observe(path: Any, dir_fd: int | None) -> None:
         if not _is_plainly_installed(path):
-            _handle(handler, path, options.get("dir_fd"))
+            _handle(handler, path, dir_fd)
+
+    def wrapped(path: Any, *arguments: Any, **options: Any) -> Any:
+        observe(path, options.get("dir_fd"))
         return original(path, *arguments, **options)
 
     _replace(name, wrapped)
@@ -259,9 +277,11 @@ def _wrap(name: str, handler: Callable[[Any, int | None], None]) -> None:
 
 def _wrap_open() -> None:
     """Its audit event leaves out the folder that the path starts from."""
-    original = os.open
+    original, is_finalizing = os.open, sys.is_finalizing
 
     def wrapped(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        if is_finalizing():  # then it is left to the audit hook
+            return original(path, flags, mode, dir_fd=dir_fd)
         _handle(_on_open, path, flags, dir_fd)
         with _unobserved():
             return original(path, flags, mode, dir_fd=dir_fd)
