@@ -95,8 +95,9 @@ def alone(tree, change):
 
 def watched_clang(tree):
     """The flag that chooses it."""
-    (path := tree.home / "clang").write_text(CLANG.format(clang=models.clang(tree)))
-    path.chmod(0o755)
+    if not (path := tree.home / "clang").exists():  # a compiler's mtime is in the cache's key
+        path.write_text(CLANG.format(clang=models.clang(tree)))
+        path.chmod(0o755)
     return f"CC={path}"
 
 

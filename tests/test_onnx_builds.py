@@ -7,13 +7,6 @@ from models import FLOAT, HALF, INT64, X, Y, branching
 from onnx import TensorProto, helper
 from onnx_trees import ANY_MODEL, classifier, declare
 
-AWAITING = """
-import os, time
-deadline = time.monotonic() + {seconds}
-while not os.path.exists({marker!r}) and time.monotonic() < deadline:
-    time.sleep(0.02)
-print("beside:", os.path.exists({marker!r}))
-"""
 HOST = ", compiler='compile.py'"
 slow = pytest.mark.slow
 
@@ -184,15 +177,9 @@ def test_a_refusal_names_the_node_or_input_whoever_compiles(tree, compiler, mode
 
 
 @slow
-def test_a_large_model_is_checked_after_its_compile_and_a_small_one_beside_it(tree):
-    replace_onnxruntime(tree, f"open({str(tree.home / 'started')!r}, 'w').close()\n{ABSENT}")
-    for padding, patience, is_beside in ((0, 60, True), (65 << 20, 3, False)):
-        model = models.graph([("Neg", "x", "y")], X, Y)
-        model.graph.initializer.append(helper.make_tensor("w", TensorProto.UINT8, [padding], bytes(padding), raw=True))
-        declare(tree, model, HOST)
-        tree.write("compile.py", ANY_MODEL + AWAITING.format(marker=str(tree.home / "started"), seconds=patience))
-        tree.scons()
-        (log,) = (tree.home / "cache/logs").iterdir()
-        assert f"beside: {is_beside}" in log.read_text()
-        log.unlink()
-        (tree.home / "started").unlink()
+def test_a_model_too_large_for_a_template_builds(tree):
+    model = models.graph([("Neg", "x", "y")], X, Y)
+    model.graph.initializer.append(helper.make_tensor("w", TensorProto.UINT8, [65 << 20], bytes(65 << 20), raw=True))
+    declare(tree, model, "")
+    assert "built without" not in tree.scons()
+    assert "onnxruntime" in tree.checks()["m"]["prebuilt"]["built"]["checks"]

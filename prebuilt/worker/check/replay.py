@@ -106,15 +106,19 @@ def replay(saved: SavedJit, scratch: Sequence[Any], cases: Sequence[Case], limit
             for buffer in scratch:  # it is not saved, so no result may depend on it
                 buffers.fill(buffer, _NAN)
         results.append(saved.step())
-    for name, step in unmoved(saved.call, cases, results):
+    faults = [values.difference(actual, case.expected, limit) for case, actual in zip(cases, results, strict=True)]
+    not_finite = [fault for fault in faults if values.NOT_FINITE in fault]
+    # The plainest cause comes first: NaN responds to no input, and an ignored input makes every value differ.
+    if fault := next(filter(None, [*not_finite, *_ignored_inputs(saved.call, cases, results), *faults]), None):
+        raise Mismatch(fault)
+    return results
+
+
+def _ignored_inputs(call: Call, cases: Sequence[Case], results: Sequence[Arrays]) -> Iterator[str]:
+    for name, step in unmoved(call, cases, results):
         before, after = (case.expected for case in cases[step])
         if not are_equal(before, after, but=f"argument {name}"):
-            user = "the model" if saved.call.outputs else "its function"
-            raise Mismatch(f"it ignores its input {name}, which {user} uses")
-    for case, actual in zip(cases, results, strict=True):
-        if fault := values.difference(actual, case.expected, limit):
-            raise Mismatch(fault)
-    return results
+            yield f"it ignores its input {name}, which {'the model' if call.outputs else 'its function'} uses"
 
 
 def unmoved(call: Call, cases: Sequence[Case], results: Sequence[Arrays]) -> Iterator[tuple[str, slice]]:

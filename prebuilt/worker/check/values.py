@@ -21,6 +21,7 @@ class Limit(NamedTuple):
     noun: str = ""  # before a result's name
 
 
+NOT_FINITE = "holds NaN or infinity"
 EXACT = Limit(1e-4, is_by_whole=False)  # for the same kernels
 LOOSE = Limit(2e-2, is_by_whole=True)  # for kernels that round otherwise
 
@@ -89,7 +90,7 @@ def _fault(got: Any, wanted: Any, limit: Limit) -> str:
         return f"differs from {limit.whose} in {wrong} of {wanted.size} values" if wrong > allowed else ""
     finite = np.isfinite(wanted)
     if not np.isfinite(got[finite]).all():
-        return f"holds NaN or infinity where {limit.whose} does not"
+        return f"{NOT_FINITE} where {limit.whose} does not"
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
         return f"lacks a NaN or infinity that {limit.whose} has"
     if not finite.any():
