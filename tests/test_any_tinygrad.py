@@ -3,13 +3,18 @@
 import ast
 import os
 import re
+from types import SimpleNamespace
 
 import host_scripts
 import models
 import pytest
 import renaming
 import sweep
+from tinygrad import dtypes
+from tinygrad.device import Buffer
 from workspace import PROJECT
+
+from prebuilt.internals import jits
 
 SEEDS = range(int(os.environ.get("RENAMINGS", 4)))
 
@@ -102,6 +107,15 @@ def test_a_cross_build_says_at_once_that_the_emulator_does_not_fit(tree):
     moved(tree, ["QCOMComputeQueue"]).write("models/m.onnx", models.small())
     tree.declare("env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')")
     assert "a PC cannot stand in for the Adreno GPU: this tinygrad" in tree.refused()
+
+
+def test_kernels_and_scratch_are_found_inside_the_batches_of_a_list_of_calls():
+    """As JITs were saved in April 2026."""
+    unsaved = Buffer("CPU", 4, dtypes.float32)
+    kernel = SimpleNamespace(prg=SimpleNamespace(p=SimpleNamespace(name="k")), bufs=[None, unsaved])
+    batch = SimpleNamespace(prg=SimpleNamespace(jit_cache=[kernel, kernel]), bufs=[])
+    jit = SimpleNamespace(captured=SimpleNamespace(jit_cache=[batch]))
+    assert (jits.kernel_names(jit), jits.scratch(jit)) == (("k", "k"), [unsaved])
 
 
 def test_only_one_package_imports_from_inside_tinygrad():

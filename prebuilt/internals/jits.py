@@ -67,9 +67,15 @@ def ops() -> Any:
     return internals.require("Ops")
 
 
+def listed_batches(jit: Any) -> list[list[Any]] | None:
+    """The calls of a JIT that keeps them in a list, grouped as they are submitted. None for one that keeps a graph."""
+    listed = getattr(jit.captured, "jit_cache", None)
+    return None if listed is None else [getattr(call.prg, "jit_cache", [call]) for call in listed]
+
+
 def listed_calls(jit: Any) -> list[Any] | None:
-    """The calls of a JIT that keeps them in a list. None for one that keeps a graph."""
-    return getattr(jit.captured, "jit_cache", None)
+    batches = listed_batches(jit)
+    return None if batches is None else [call for batch in batches for call in batch]
 
 
 def graph(jit: Any) -> Any:

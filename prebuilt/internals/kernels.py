@@ -45,9 +45,10 @@ def of_runner(runner: Any) -> Kernel:
 
 @relying()
 def batches(jit: Any) -> list[list[Kernel]]:
-    """The kernels in order, grouped as they are submitted. A list of calls is batched only after it is loaded."""
-    if (listed := jits.listed_calls(jit)) is not None:
-        return [[of_runner(call.prg)] for call in listed if hasattr(call.prg, "p")]
+    """The kernels in order, grouped as they are submitted. Some JITs are batched only after they are loaded."""
+    if (listed := jits.listed_batches(jit)) is not None:
+        runners = ([call.prg for call in batch if hasattr(call.prg, "p")] for batch in listed)
+        return [list(map(of_runner, batch)) for batch in runners if batch]
     found, is_kernel = [], set(jits.kernel_calls(jit)).__contains__
     for call in jits.graph(jit).src:
         calls = call.src[0].src[0].src if call.src[0].arg == "graph" else [call]

@@ -67,7 +67,7 @@ def _with_savings_if_they_fit(job: Job, model: StagedModel) -> ModelReplayed:
         is_the_models = not is_compiled and not isinstance(error, ChildFailed | Misfit)
         if is_the_models or isinstance(error, Interrupted) or error.cause == KILLED:
             raise
-        cause = error.cause.partition("failed: ")[2] if isinstance(error, Misfit) else "they fail on this tinygrad"
+        cause = error.cause.partition("failed: ")[2] if isinstance(error, Misfit) else f"with them, {error.cause}"
     for answer in model.answers.iterdir():
         answer.unlink()
     _compile(job, plain := model._replace(has_savings=False))
