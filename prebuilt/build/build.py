@@ -141,6 +141,8 @@ class Build:
         if needs_inputs and (obstacle := obstacles.absent_inputs(found)):
             if self.declaration.is_local:  # as in a release
                 raise _Excused(f"{self.name} is not built: {obstacle}")
+            if not obstacles.absent_inputs(found, but_generated=True):  # so its rule was excused too
+                raise _Excused(f"{self._why(found)}\nit waits for another build: {obstacle.partition(';')[0]}")
             raise self._cannot(found, obstacle)
         return False
 

@@ -41,7 +41,8 @@ class Chooser:
         if not isinstance(self.spec, CommandSpec):
             return False
         outputs = "|".join(map(re.escape, self.spec.outputs))
-        return self.spec.in_place or STAGE in re.sub(f"{STAGE}/({outputs})", "", self.spec.command)
+        is_in_tree = self.spec.in_place or self.spec.in_parent
+        return is_in_tree or STAGE in re.sub(f"{STAGE}/({outputs})", "", self.spec.command)
 
     def fits(self, candidate: Candidate) -> bool:
         declaration, seen = self.found.declaration, candidate.record.observed

@@ -83,7 +83,9 @@ class _Pinner:
             is_ignored = any(matches(form, self.declaration.ignore) for form in (name, os.path.normpath(each)))
             if is_ignored or self._is_ignored_module(each) or is_litter(name) or not is_inside(name):
                 continue
-            if name in self.own or (name + os.sep).startswith(self.covered):
+            folder, file = os.path.split(each)  # where one of its own files lay, there may now be a link to another's
+            unfollowed = os.path.join(follow(self.declaration.root, folder)[0], files.whole_name(file))
+            if self.own & {name, os.path.normpath(unfollowed)} or (name + os.sep).startswith(self.covered):
                 continue
             if name in self.inputs or name not in self.behind_ignored:
                 self.links |= links

@@ -34,7 +34,17 @@ def is_litter(name: str) -> bool:
 def own_files(declaration: Declaration) -> set[str]:
     folder = os.path.relpath(declaration.folder, declaration.root)
     names = [*declaration.outputs, *(f"{declaration.name}_{kind}.json" for kind in ReceiptKind)]
+    if declaration.settings.get("in_parent"):
+        lent = [*declaration.outputs, *map(os.path.basename, siblings(declaration))]
+        names += [os.path.join(os.pardir, name) for name in lent]
     return {os.path.normpath(os.path.join(folder, name)) for name in names}
+
+
+def siblings(declaration: Declaration) -> list[str]:
+    """The inputs that are built for the same folder as it is: the one above its own."""
+    parent = os.path.dirname(declaration.folder)
+    generated = declaration.settings.get("generated", ())
+    return [name for name in generated if os.path.dirname(os.path.dirname(declaration.path(name))) == parent]
 
 
 def follow(root: str, name: str) -> tuple[str, dict[str, str]]:

@@ -12,7 +12,7 @@ from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.protocol import ROOT
 from prebuilt.records import recipe, tinygrad_tree
 from prebuilt.records.recipe import ABSENT, Recipe, Role, Tinygrad
-from prebuilt.storage import files
+from prebuilt.storage import files, links
 
 
 class Scan(NamedTuple):
@@ -43,8 +43,16 @@ class _Inputs:
     def lacks(self, role: Role) -> bool:
         return ABSENT in self.by_role.get(role, {}).values()
 
+    def _path(self, name: str) -> str:
+        """A strip moves a sibling build one folder up."""
+        path, settings = self.declaration.path(name), self.declaration.settings
+        if settings.get("in_parent") and name in settings.get("generated", ()) and not files.exists(path):
+            moved = os.path.join(os.path.dirname(os.path.dirname(path)), os.path.basename(path))
+            return moved if links.followed(moved) == moved else path
+        return path
+
     def _digest(self, name: str, role: Role) -> str:
-        path = self.declaration.path(name)
+        path = self._path(name)
         try:
             if role is Role.SAMPLES:
                 from prebuilt.inputs import sample_manifest

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Collection
 
 from prebuilt.console import Console
 from prebuilt.install import stage
@@ -28,12 +29,23 @@ def move(record: Record, source: str, destination: str, console: Console) -> Non
     remove(record, source, console)
 
 
-def remove(record: AnyRecord, folder: str, console: Console) -> None:
-    """Copies of its files stay in the cache."""
+def discard(record: Record, folder: str, selected_in: str, console: Console, kept: Collection[str] = ()) -> None:
+    """Removes it, and the links that lead to it."""
+    linked = links.present(selected_in, record.outputs.keys() - set(kept))
+    home = os.path.relpath(folder, selected_in or folder)
+    if names := {files.whole_name(name) for name, target in linked.items() if os.path.dirname(target or "") == home}:
+        links.remove(selected_in, names)
+        gitignore.let_in(selected_in, names)
+    remove(record, folder, console, kept)
+
+
+def remove(record: AnyRecord, folder: str, console: Console, kept: Collection[str] = ()) -> None:
+    """Copies of its files stay in the cache. Those `kept` are now another record's."""
     with stage.held(folder, record.name, console.pause) as staged:
-        staged.remove()
+        staged.remove(kept)
     if isinstance(record, Record) and record.layout.placement.local:
         is_last = not os.path.exists(os.path.join(folder, check_file.NAME))
-        gitignore.let_in(folder, [*record.pinned_files, check_file.NAME] if is_last else record.pinned_files)
+        names = [name for name in record.pinned_files if name not in kept]
+        gitignore.let_in(folder, [*names, check_file.NAME] if is_last else names)
     with contextlib.suppress(OSError):  # something else is in it
         os.rmdir(folder)

@@ -9,7 +9,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,13 +63,14 @@ class Stage:
             self._begin(_Journal(before, checks.entry(self.name), after, record.entry()))
             self._rename(after)
 
-    def remove(self) -> None:
-        """Take the record out of the check file, and its files out of the folder."""
+    def remove(self, kept: Collection[str] = ()) -> None:
+        """Take the record out of the check file, and its files, but for those `kept`, out of the folder."""
         with durable.locked(self.folder):
             checks = check_file.in_folder(self.folder)
             if not (record := checks.get(self.name)):
                 return
-            forms = [Path(form) for name in record.pinned_files for form in files.forms(self.folder / name)]
+            names = record.pinned_files.keys() - set(kept)
+            forms = [Path(form) for name in sorted(names) for form in files.forms(self.folder / name)]
             before: Contents = {form.name: digest_of(form) for form in forms}
             self._save_displaced(before, {}, record, say=lambda _: None)
             self._write_next(checks, None)

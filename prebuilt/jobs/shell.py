@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from prebuilt import protocol
 from prebuilt.install import guard
-from prebuilt.jobs import cores, observing
+from prebuilt.jobs import cores, observing, parent_folder
 from prebuilt.jobs.job import Job
 
 
@@ -23,6 +23,9 @@ def run(job: Job, command: str, in_place: bool) -> None:
             protocol.ROOT: job.declaration.root,
             protocol.HOME: os.path.expanduser("~"),
         }
+        if job.recipe.get("in_parent"):
+            stack.enter_context(parent_folder.lent(job))
+            places[protocol.STAGE] = job.stage.folder.parent
         for marker, folder in places.items():
             if marker in command:
                 command = command.replace(marker, stack.enter_context(_plain_path(str(folder))))

@@ -15,6 +15,7 @@ class CommandSpec(NamedTuple):
     command: str  # with the markers of prebuilt.protocol in place of this machine's folders
     in_place: bool = False
     values: tuple[str, ...] = ()  # of the SConscript's Value sources
+    in_parent: bool = False  # it writes, and reads its sibling builds, in the folder above its own
 
     @property
     def is_shipped(self) -> bool:
@@ -22,12 +23,13 @@ class CommandSpec(NamedTuple):
 
     def to_recipe(self) -> Recipe:
         options = Recipe(outputs=self.outputs, in_place=self.in_place, values=list(self.values))
-        return recipe.without_options_off(options) | {"command": self.command}
+        return recipe.without_options_off(options | {"in_parent": self.in_parent}) | {"command": self.command}
 
     def upgraded(self) -> CommandSpec:
         return self
 
 
 def from_recipe(made_from: Recipe) -> CommandSpec:
+    in_place, in_parent = made_from.get("in_place", False), made_from.get("in_parent", False)
     values = tuple(made_from.get("values", ()))
-    return CommandSpec(made_from["outputs"], made_from["command"], made_from.get("in_place", False), values)
+    return CommandSpec(made_from["outputs"], made_from["command"], in_place, values, in_parent)

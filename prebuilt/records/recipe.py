@@ -52,6 +52,7 @@ class Recipe(TypedDict, total=False):
     all_outputs: bool
     command: str
     in_place: bool
+    in_parent: bool
     values: list[str]
     quantize: Json
     aihub: Json

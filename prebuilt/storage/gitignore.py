@@ -47,6 +47,13 @@ def discard(folder: files.StrPath) -> None:
         Path(folder, NAME).unlink()
 
 
+def take_back(folder: files.StrPath) -> None:
+    """All that `ignore` wrote in the folder."""
+    ours = os.fsdecode(Path(folder, NAME).read_bytes().partition(_HEADING)[2])
+    names = re.findall(r"^/(.*)\.chunk\*\r?$", ours, re.MULTILINE)
+    let_in(folder, [re.sub(r"\\(.)", r"\1", name) for name in names])
+
+
 def _patterns(names: Collection[str]) -> list[bytes]:
     escaped = (re.sub(r"[*?\[ ]", r"\\\g<0>", name) for name in sorted(set(names)))
     return [os.fsencode(f"/{name}{parts}") for name in escaped for parts in ("", ".chunk*")]

@@ -37,6 +37,7 @@ class Asked(NamedTuple):
     samples: Sequence[Node] = ()
     work_groups: Named | None = None
     when: Callable[[], object] | None = None
+    is_text: bool = False  # its recipe holds all of its output, so there is nothing to adopt
 
     def generated(self) -> list[Named]:
         return [each for each in self.named if each.is_generated()]

@@ -96,7 +96,9 @@ def _spec(env: Environment, reading: _Reading, targets: _Targets, listed: list[s
 
 def _placed(env: Environment, spec: CommandSpec, targets: _Targets) -> CommandSpec:
     """A command that is told where each output goes writes to the stage. Any other must write in place."""
-    staged = command_line.with_outputs_staged(env, spec.command, targets.folder, spec.outputs)
+    source = targets.folder.srcnode().abspath
+    folders = {targets.folder.abspath, source, os.path.realpath(source)}
+    staged = command_line.with_outputs_staged(env, spec.command, folders, spec.outputs)
     if STAGE in spec.command or all(command_line.names_staged(staged, name) for name in spec.outputs):
         return spec._replace(command=staged)
     return spec._replace(in_place=True)

@@ -44,10 +44,9 @@ def expand(env: Environment, line: str, outputs: list[str], sources: list[Node])
     return " && ".join(filter(None, lines))
 
 
-def with_outputs_staged(env: Environment, command: str, folder: Node, outputs: list[str]) -> str:
-    """An expanded command, with each output that it names only by absolute path named as $TARGET would name it."""
-    source = folder.srcnode().abspath
-    places = {portable(env, path) for path in (folder.abspath, source, os.path.realpath(source))}
+def with_outputs_staged(env: Environment, command: str, folders: set[str], outputs: list[str]) -> str:
+    """An expanded command, with each output that it names only in one of `folders` named as $TARGET would name it."""
+    places = {portable(env, path) for path in folders}
     for name in outputs:
         for place in () if names_staged(command, name) else places:
             command = re.sub(rf"(?<![\w./-]){re.escape(place)}(?=/{re.escape(name)}{_END_OF_NAME})", STAGE, command)

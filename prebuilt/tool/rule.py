@@ -199,7 +199,7 @@ class Rule:
             if may_move and bring_home(declaration, run.console):
                 run.forget()
                 found = None
-            if run.option("adopt"):
+            if run.option("adopt") and not self.asked.is_text:
                 adopt(declaration, run.digests, run.console)
             else:
                 options = options_for(run, self.env, self.nodes, self.asked, declaration)._replace(

@@ -26,7 +26,7 @@ from prebuilt.storage.digests import Digests
 from prebuilt.tool.scons import Argument, Environment, Failure, Nodes
 
 T = TypeVar("T")
-ALL, VERIFY = "prebuilt", "prebuilt-verify"
+ALL, VERIFY, LIST = "prebuilt", "prebuilt-verify", "prebuilt-rules"
 
 
 class DeclaredRule(Protocol):
@@ -70,6 +70,7 @@ class Run:
         self.rules: dict[tuple[str, str], DeclaredRule] = {}
         self.labels: Counter[str] = Counter()
         self.local_folders: dict[str, bool] = {}  # whether the builds in each are commit=False
+        self.unknown: list[str] = []  # why some of the device's rules are not declared
         self._made: dict[Hashable, object] = {}
         self.digests = Digests(self.root)
         self.snapshot = Snapshot(self.digests)
@@ -78,6 +79,7 @@ class Run:
         _allow_read_only(self.root)
         atexit.register(self.digests.save)
         env.Alias(ALL)
+        env.AlwaysBuild(env.Alias(LIST, [], Action(lambda target, source, env: None, None)))  # printed as they are read
         env.AlwaysBuild(env.Alias(VERIFY, [], Action(self._verify, None)))
 
     def option(self, name: str) -> Argument:
@@ -103,6 +105,11 @@ class Run:
                 return record
         return None
 
+    def record_names(self, folder: str) -> list[str]:
+        with contextlib.suppress(PrebuiltError, OSError):
+            return self.snapshot.check_file(folder).names()
+        return []
+
     def forget(self) -> None:
         """After the tree may have changed."""
         self.changes += 1
@@ -116,6 +123,7 @@ class Run:
             faults = check_declarations(self.root, declarations, Snapshot(self.digests), self.console.say)
         except (PrebuiltError, OSError) as error:
             faults = [explain(error)]
+        faults = self.unknown or faults  # with rules missing, the rest would mislead
         return failure("\n".join(faults)) if faults else None
 
 

@@ -43,6 +43,12 @@ def assess(declaration: Declaration, snapshot: Snapshot, runs_here: bool = False
 def assess_record(
     declaration: Declaration, record: AnyRecord | None, snapshot: Snapshot, runs_here: bool = False
 ) -> Assessment:
+    has_moved = False
+    if isinstance(record, Record) and not declaration.in_archive and record.layout.root != declaration.layout().root:
+        from prebuilt.verify.moved import followed
+
+        before, record = record, followed(record, declaration.folder, declaration.root)
+        has_moved = record is not before
     found = scan(declaration, record.recipe if isinstance(record, Record) else None, snapshot)
     pinned = record.outputs if record else {}
     facts = Facts(
@@ -62,6 +68,8 @@ def assess_record(
             vouched=_vouched(declaration, found.recipe, record, snapshot),
             cpu_shortfall=machine.cpu_shortfall(record.built.cpu),
         )
+        if has_moved:
+            facts = _cluttered(facts, "its folder has moved, and scons has yet to record that")
         if declaration.placement not in (None, record.layout.placement):
             facts = _cluttered(facts, "its record does not say what commit= and PrebuiltSelect now do")
     if isinstance(record, Record) and record.observed:

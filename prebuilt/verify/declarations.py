@@ -20,6 +20,11 @@ def from_record(folder: str, record: AnyRecord) -> Declaration:
     if isinstance(record, LegacyRecord):
         return _from_legacy_record(os.path.realpath(folder), record)
     declaration = as_recorded(folder, record)
+    is_lost = declaration.tinygrad and not os.path.isdir(declaration.tinygrad)
+    if is_lost and (root := find_root(declaration.folder)):
+        from prebuilt.verify.moved import followed
+
+        declaration = as_recorded(folder, record := followed(record, declaration.folder, root))
     return declaration._replace(settings=declaration.settings | kinds.spec_of(record.recipe).upgraded().to_recipe())
 
 

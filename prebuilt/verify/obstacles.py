@@ -38,8 +38,9 @@ def unreadable_input(found: Assessment) -> str:
     return next(iter(found.facts.input_faults), "")
 
 
-def absent_inputs(found: Assessment) -> str:
-    absent = [name for name, digest in recipe.inputs(found.facts.recipe).items() if not digest]
+def absent_inputs(found: Assessment, but_generated: bool = False) -> str:
+    skipped = found.facts.recipe.get("generated", ()) if but_generated else ()
+    absent = [name for name, digest in recipe.inputs(found.facts.recipe).items() if not digest and name not in skipped]
     return f"{', '.join(absent)} is missing; restore it, or build in a source checkout" if absent else ""
 
 

@@ -1,83 +1,64 @@
 """An openpilot tree, as init finds it."""
 
-import functools
-import os
-from collections.abc import Iterator
-from fnmatch import fnmatch
+import ast
+import contextlib
 from pathlib import Path
 
 from prebuilt import kinds
 from prebuilt.errors import UsageError
 from prebuilt.kinds.model import ModelSpec
-from prebuilt.records import check_file, tinygrad_tree
+from prebuilt.records import check_file
 from prebuilt.records.record import LegacyRecord
-from prebuilt.storage import files, git
-from prebuilt.workstation.init.source import Source
+from prebuilt.storage import files
+from prebuilt.tool.takeover import finding
+from prebuilt.tool.takeover.settings import ForkSettings
+
+_WRITTEN_BY_INIT = "`prebuilt init` wrote them"  # in the first line of an SConscript from release 0.1
 
 
 class Host:
     def __init__(self, root: Path) -> None:
-        layouts = [(root / prefix / "selfdrive" / "modeld").resolve() for prefix in ("", "openpilot")]
-        modeld = next((folder for folder in layouts if (folder / "models").is_dir()), None)
-        if modeld is None or not modeld.is_relative_to(root):
+        self.root, self.site = root, root / "site_scons"
+        texts = {Path(path): finding.text_of(path) for path in finding.model_sconscripts(str(root))}
+        self.to_take_over = [path for path, text in texts.items() if finding.is_to_take_over(text)]
+        self.with_our_builders = [path for path in texts if path not in self.to_take_over]
+        self.rewritten = [path for path in self.with_our_builders if _WRITTEN_BY_INIT in texts[path]]
+        layouts = [(root / prefix / "selfdrive" / "modeld").resolve() for prefix in ("openpilot", "")]
+        scripts = (folder / "prebuilt_models.py" for folder in layouts if folder.is_relative_to(root))
+        self.check_script = next((path for path in scripts if path.exists()), None)
+        if not texts and not any((folder / "models").is_dir() for folder in layouts):
             raise UsageError(
-                f"{root} has no selfdrive/modeld/models, with or without openpilot/", "name the tree's root"
+                f"{root} has no selfdrive/modeld/models, nor any SConscript that compiles a model",
+                "name the tree's root",
             )
-        self.root, self.modeld, self.models = root, modeld, modeld / "models"
-        self.examples = root / tinygrad_tree.CHECKOUT / "examples" / "openpilot"
-        self.sconscript = Source(modeld / "SConscript")
-        self.check_script = modeld / "prebuilt_models.py"
 
     def name(self, path: Path) -> str:
         return str(path.relative_to(self.root))
 
-    def module(self, dotted: str) -> Source:
-        return Source(self.root / f"{dotted.replace('.', '/')}.py")
-
-    def runs(self, script: Path) -> bool:
-        """Whether the tree's build uses it. With no SConscript to ask, that it is there must do."""
-        return script.is_file() and (script.name in self.sconscript.text or not self.sconscript.exists)
-
-    def is_chunked(self, pickle: str) -> bool:
-        path = self.models / pickle
-        return Path(f"{path}{files.MANIFEST}").exists() or (not path.exists() and "chunk" in self.sconscript.text)
-
-    @functools.cached_property
-    def daemon_text(self) -> str:
-        paths = [*self.modeld.glob("*modeld.py"), *self.modeld.glob("helpers.py")]
-        return "".join(path.read_text(errors="replace") for path in paths if not path.name.startswith("compile"))
-
-    def onnx_names(self) -> list[str]:
-        present = {files.whole_name(path.name) for path in self.models.iterdir()}
-        return sorted(name.removesuffix(".onnx") for name in present if name.endswith(".onnx"))
-
-    def built_names(self) -> list[str]:
-        """The models that have a record, or an ONNX file and its pickle."""
-        recorded = [
-            record.name
-            for record in check_file.in_folder(self.models).records()
-            if isinstance(record, LegacyRecord) or isinstance(kinds.spec_of(record.recipe), ModelSpec)
-        ]
-        return sorted({*recorded, *(n for n in self.onnx_names() if files.exists(self.models / f"{n}_tinygrad.pkl"))})
-
-    def committed_without_record(self) -> list[str]:
-        """The pickles in models/ that git tracks and no record names."""
-        if not git.succeeds(self.models, "rev-parse"):
-            return []
-        tracked = os.fsdecode(git.output(self.models, "ls-files", "-z", ":(glob)*.pkl*")).split("\0")
-        recorded = {name for record in check_file.in_folder(self.models).records() for name in record.outputs}
-        return sorted(
-            name for name in set(map(files.whole_name, tracked)) - recorded if files.exists(self.models / name)
-        )
-
-    def compile_inputs(self) -> Iterator[Path]:
-        """Every ONNX file of the tree, and every script that seems to compile with tinygrad."""
-        for folder, names in check_file.walk(str(self.root)):
-            if os.path.relpath(folder, self.root).split(os.sep)[0] != "site_scons":
-                paths = (Path(folder, name) for name in sorted(set(map(files.whole_name, names))))
-                yield from (path for path in paths if path.suffix == ".onnx" or _is_compile_script(path))
+    def require_readable(self) -> None:
+        for path in self.to_take_over:
+            _parsed(path)
+        ForkSettings(str(self.root))
 
 
-def _is_compile_script(path: Path) -> bool:
-    is_named_so = fnmatch(path.name, "*compile*.py") and not path.name.startswith("test_")
-    return is_named_so and path.is_file() and b"tinygrad" in path.read_bytes()
+def checked_models(script: Path) -> list[str]:
+    """Those that a fork's check script lists, else those beside it that are built, else those that could be."""
+    for node in _parsed(script).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "MODEL_NAMES":
+            with contextlib.suppress(ValueError, TypeError):
+                if listed := list(ast.literal_eval(node.value)):
+                    return listed
+    models = script.with_name("models")
+    sources = {files.whole_name(path.name).removesuffix(".onnx") for path in models.glob("*.onnx*")}
+    built = {name for name in sources if files.exists(models / ModelSpec.named(name).pickle)}
+    for record in check_file.in_folder(models).records():
+        if isinstance(record, LegacyRecord) or isinstance(kinds.spec_of(record.recipe), ModelSpec):
+            built.add(record.name)
+    return sorted(built or (name for name in sources if files.exists(models / f"{name}.onnx")))
+
+
+def _parsed(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{path} cannot be read as Python: {error}", "mend it, and run init again") from None

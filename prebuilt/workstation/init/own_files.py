@@ -25,9 +25,9 @@ def write(root: Path, path: Path, body: str, first_line: str = "") -> str:
     """Returns what to tell the user."""
     name = path.relative_to(root)
     message = f"wrote {name}"
-    if path.exists() and not _is_as_written(path):
+    if path.exists() and not is_as_written(path):
         path = path.with_name(f"{path.name}.new")
-        if path.exists() and not _is_as_written(path):
+        if path.exists() and not is_as_written(path):
             return f"kept {name} and {name}.new, which are yours"
         message = f"kept your {name}; to use ours: mv {name}.new {name}"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def write(root: Path, path: Path, body: str, first_line: str = "") -> str:
     return message
 
 
-def _is_as_written(path: Path) -> bool:
+def is_as_written(path: Path) -> bool:
     before, mark, rest = path.read_text(errors="replace").partition(_MARK)
     checksum, _, body = rest.partition("\n")
     return bool(mark) and before in ("", SHEBANG) and checksum == digests.sha256(body.encode())[:12]
@@ -47,16 +47,21 @@ def is_vendored(root: Path) -> bool:
     return (root / VENDORED / _LISTING).exists()
 
 
+def require_unedited(root: Path) -> None:
+    written = documents.read(root / VENDORED / _LISTING).get("files", {}) if is_vendored(root) else {}
+    ours = _sources(_PACKAGE)
+    for name, digest in sorted(_sources(root / VENDORED).items()):
+        if digest not in (written.get(name), ours.get(name)):
+            raise PrebuiltError(f"{VENDORED}/{name} is not as init wrote it", "move your work away, and run it again")
+
+
 def vendor(root: Path) -> str:
     """Copy this package into the tree. Returns what to tell the user."""
     destination = root / VENDORED
     if destination.resolve() == _PACKAGE.resolve():
         return f"kept {VENDORED}, which is the copy that is running; upgrade it from an installed one"
-    written = documents.read(destination / _LISTING).get("files", {}) if is_vendored(root) else {}
+    require_unedited(root)
     present, wanted = _sources(destination), _sources(_PACKAGE)
-    for name, digest in sorted(present.items()):
-        if digest not in (written.get(name), wanted.get(name)):
-            raise PrebuiltError(f"{VENDORED}/{name} is not as init wrote it", "move your work away, and run it again")
     for name, digest in wanted.items():
         if present.get(name) != digest:
             (destination / name).parent.mkdir(parents=True, exist_ok=True)

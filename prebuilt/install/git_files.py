@@ -1,0 +1,19 @@
+"""What git is told in a folder of committed builds. There it outranks the fork's own rules, and moves with them."""
+
+import os
+
+from prebuilt.records import check_file
+
+TEXTS = {
+    ".gitignore": "# scons-prebuilt: these builds are committed\n!*\n.*.partial\n",
+    ".gitattributes": f"# scons-prebuilt\n{check_file.NAME} merge=prebuilt linguist-generated\n*.pkl* -text\n",
+}
+
+
+def add(folder: str) -> None:
+    """Once something is recorded there. A file that is there already stays as it is."""
+    if os.path.exists(os.path.join(folder, check_file.NAME)) and os.access(folder, os.W_OK):
+        for name, text in TEXTS.items():
+            if not os.path.lexists(path := os.path.join(folder, name)):
+                with open(path, "w") as file:
+                    file.write(text)

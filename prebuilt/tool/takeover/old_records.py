@@ -1,0 +1,66 @@
+"""Models that a fork's own check script has recorded where the daemons look. That script expects them to stay there."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from prebuilt import kinds
+from prebuilt.kinds.model import ModelSpec
+from prebuilt.records import flags, tinygrad_tree
+from prebuilt.records.record import AnyRecord, LegacyRecord
+from prebuilt.tool import actions
+from prebuilt.tool.run import Run
+from prebuilt.tool.scons import Environment
+from prebuilt.tool.takeover.declaring import node_at
+from prebuilt.tool.takeover.describing import HostRule
+from prebuilt.tool.takeover.settings import ForkSettings
+from prebuilt.verify.declarations import COMPILE3, standard_script
+
+
+def recorded_in_place(run: Run, rules: list[HostRule]) -> Iterator[tuple[str, ModelSpec, str]]:
+    """The folder, the outputs and the name of each such model that one of the rules makes."""
+    made = {path for rule in rules for path in rule.paths}
+    for folder in sorted(set(map(os.path.dirname, made))):
+        for record in filter(_stays, run.snapshot.check_file(folder).records()):
+            if os.path.join(folder, (spec := ModelSpec.named(record.name)).pickle) in made:
+                yield folder, spec, record.name
+
+
+def _stays(record: AnyRecord) -> bool:
+    if isinstance(record, LegacyRecord):
+        return True
+    return not record.layout.placement.selected_in and isinstance(kinds.spec_of(record.recipe), ModelSpec)
+
+
+def declare(env: Environment, folder: str, name: str, taken: list[HostRule], settings: ForkSettings) -> bool:
+    """As one PrebuiltModel, which such a record fits. False unless that runs just what the device's rules do."""
+    root, onnx = Run.of(env).root, os.path.join(folder, f"{name}.onnx")
+    pickle, metadata = (
+        os.path.join(folder, output) for output in (ModelSpec.named(name).pickle, f"{name}_metadata.pkl")
+    )
+    compiler, script = os.path.join(root, tinygrad_tree.CHECKOUT, COMPILE3), standard_script(folder)
+    expected = {pickle: [compiler, onnx, pickle], metadata: [script, onnx]}
+    rules = {rule.paths[0]: rule for rule in taken if rule.paths in ([pickle], [metadata])}
+    lifted = {path: actions.lift(env, " && ".join(rule.lines).replace("$", "$$")) for path, rule in rules.items()}
+    if pickle not in rules or any(_arguments(root, lifted[path].line) != expected[path] for path in rules):
+        return False
+    chosen = settings.of([pickle])
+    env.PrebuiltModel(
+        node_at(env, onnx),
+        compiler=node_at(env, compiler),
+        metadata_script=node_at(env, script),
+        profile=None,
+        flags=flags.spell(lifted[pickle].flags | flags.parse(chosen.flags)),
+        chunk=bool(rules[pickle].chunked),
+        ignore=chosen.ignore,
+        ignore_imports=chosen.ignore_imports,
+        qualify=chosen.qualify,
+        thresholds=chosen.thresholds,
+        samples=chosen.samples and os.path.join("#", chosen.samples),
+    )
+    return True
+
+
+def _arguments(root: str, line: str) -> list[str]:
+    program, *words = shlex.split(line)
+    return [os.path.realpath(os.path.join(root, word)) for word in words] if "python" in program else []

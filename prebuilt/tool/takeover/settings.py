@@ -1,0 +1,53 @@
+"""site_scons/prebuilt.toml: what a fork adds to the rules that are taken over."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from prebuilt.errors import UsageError, unknown
+from prebuilt.records import flags
+from prebuilt.storage import documents, typed
+
+PATH = "site_scons/prebuilt.toml"
+_BY_OUTPUT = "rule"
+
+
+class RuleSettings(NamedTuple):
+    take: bool | None = None  # None takes a rule if it compiles a model
+    ignore: tuple[str, ...] = ()
+    ignore_imports: tuple[str, ...] = ()
+    # These are for the device's build alone.
+    flags: str = ""
+    qualify: str = "replay"
+    samples: str = ""
+    thresholds: Mapping[str, Mapping[str, float]] = {}
+    work_groups: str = ""
+
+
+class ForkSettings:
+    def __init__(self, root: str) -> None:
+        path = os.path.join(root, PATH)
+        text = documents.decode(documents.read_bytes(path), PATH) if os.path.lexists(path) else ""
+        try:
+            self.shared = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{PATH} is not TOML: {error}", "mend it") from None
+        self.by_output = typed.parse(dict[str, dict[str, Any]], self.shared.pop(_BY_OUTPUT, {}), PATH, _BY_OUTPUT)
+        for table in (self.shared, *self.by_output.values()):
+            try:
+                for name in sorted(table.keys() - set(RuleSettings._fields)):
+                    raise unknown("setting", name, RuleSettings._fields)
+                flags.parse(table.get("flags"))
+            except UsageError as error:
+                raise UsageError(f"{PATH}: {error.cause}", error.cure) from None
+            typed.parse(RuleSettings, table, PATH)
+
+    def of(self, outputs: list[str]) -> RuleSettings:
+        """A table whose pattern fits an output, or the end of its path, is laid over the shared settings."""
+        merged = dict(self.shared)
+        for pattern, table in self.by_output.items():
+            if any(fnmatchcase(path, f"*/{pattern}") for path in outputs):
+                merged |= table | {"flags": f"{merged.get('flags', '')} {table.get('flags', '')}"}
+        return typed.parse(RuleSettings, merged, PATH)

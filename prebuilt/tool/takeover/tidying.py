@@ -1,0 +1,71 @@
+"""Keeps the folders of taken rules in order: git takes the device's builds, and a build goes when its rule does."""
+
+import os
+import re
+from collections.abc import Collection
+
+from prebuilt.errors import PrebuiltError, explain
+from prebuilt.install import git_files
+from prebuilt.records.record import Record
+from prebuilt.tool.rule import Rule
+from prebuilt.tool.run import failure
+from prebuilt.tool.scons import Environment, Failure, Nodes
+from prebuilt.tool.select import Selection
+
+
+def tell_git_after(env: Environment, rule: Rule) -> None:
+    def tell_git(target: Nodes, source: Nodes, env: Environment) -> None:
+        git_files.add(rule.asked.declaration.folder)
+
+    if rule.run.option("mode") != "frozen":
+        env.AddPostAction(rule.nodes, env.Action(tell_git, None))
+
+
+def may_be_gated(text: str) -> bool:
+    """Whether a variable that is set here may hide some of the SConscript's rules."""
+    return bool(os.environ.keys() & set(re.findall(r"""["']([A-Z][A-Z0-9_]*)["']""", text)) - {"PATH", "PYTHONPATH"})
+
+
+def remove_undeclared(env: Environment, selection: Selection, homes: list[str], left: Collection[str]) -> None:
+    """Arranges it, for the folders `homes`. The build of a rule that is only left to SCons stays."""
+    run = selection.run
+
+    def undeclared() -> list[tuple[str, Record]]:
+        folders = (os.path.join(selection.folder, home) for home in homes)
+        return [
+            (folder, record)
+            for folder in folders
+            for name in run.record_names(folder)
+            if (folder, name) not in run.rules and (record := run.record(folder, name))
+            if record.layout.placement.selected_in
+            if not any(os.path.join(selection.folder, output) in left for output in record.outputs)
+        ]
+
+    def remove(target: Nodes, source: Nodes, env: Environment) -> Failure | None:
+        try:
+            for folder, record in undeclared():  # again, now that every SConscript is read
+                _remove(selection, folder, record)
+        except (PrebuiltError, OSError) as error:
+            return failure(explain(error))
+        finally:
+            run.forget()
+        return None
+
+    if run.option("mode") != "frozen" and undeclared():
+        step = env.AlwaysBuild(env.Alias(f"prebuilt-tidy-{selection.name}", [], env.Action(remove, None)))
+        env.Requires(step, [rule.nodes for rule in selection.rules])
+        env.Requires(selection.nodes, step)
+
+
+def _remove(selection: Selection, folder: str, record: Record) -> None:
+    """Where a rule of another name now makes some of its files, it stays until that rule has been built."""
+    from prebuilt.install import relocate
+
+    run = selection.run
+    neighbours = (rule for rule in selection.rules if rule.asked.declaration.folder == folder)
+    heirs = [rule for rule in neighbours if record.outputs.keys() & rule.asked.declaration.outputs]
+    if all((found := rule.assessment()) and found.verdict.ok for rule in heirs):
+        kept = {name for rule in heirs for name in rule.asked.declaration.outputs}
+        relocate.discard(record, folder, selection.folder, run.console, kept)
+        label = os.path.relpath(os.path.join(folder, record.name), run.root)
+        run.console.say(f"removed {label}, which no rule makes any more; the cache keeps a copy")

@@ -1,0 +1,73 @@
+"""prebuilt init --undo: takes out what init and the builds added, but for committed builds."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from prebuilt.console import Console
+from prebuilt.errors import UsageError
+from prebuilt.install import git_files, relocate
+from prebuilt.records import check_file
+from prebuilt.records.record import Record
+from prebuilt.storage import git, gitignore, links
+from prebuilt.tool.takeover import finding, settings
+from prebuilt.workstation.init import own_files, switching
+from prebuilt.workstation.init.host import Host
+
+
+def undo(host: Host) -> Iterator[str]:
+    _require_no_users(host)
+    own_files.require_unedited(host.root)
+    yield from _remove_builds(host)
+    written = [switching.SITE_INIT, switching.ALONE, switching.TOOL, *switching.FOR_VENDORED]
+    paths = [host.site / name for name in written]
+    if script := host.check_script:
+        paths += [script.with_name(f"{script.name}.new"), script.with_name("models") / ".gitattributes"]
+    for path in filter(Path.exists, paths):
+        yield _removed(host, path) if own_files.is_as_written(path) else f"kept {host.name(path)}, which is yours"
+    if (path := host.root / settings.PATH).exists():
+        is_untouched = switching.with_flags(finding.text_of(path), "") == own_files.template("settings")
+        yield _removed(host, path) if is_untouched else f"kept {settings.PATH}, which you edited"
+    git.succeeds(host.root, "config", "--local", "--remove-section", switching.MERGE_DRIVER)
+    if own_files.is_vendored(host.root):
+        shutil.rmtree(host.root / own_files.VENDORED)
+        yield f"removed {own_files.VENDORED}"
+    for folder in (host.site / "site_tools", host.site):
+        with contextlib.suppress(OSError):
+            if set(os.listdir(folder)) <= {"__pycache__"}:
+                shutil.rmtree(folder)
+    yield "next: run scons, which compiles as it did before"
+
+
+def _require_no_users(host: Host) -> None:
+    for path in host.with_our_builders:
+        cure = f"restore it from {path.name}.old" if path in host.rewritten else "turn them back into Command"
+        raise UsageError(f"{host.name(path)} calls this package's builders", f"{cure} first")
+    if host.check_script and own_files.is_as_written(host.check_script):
+        raise UsageError(f"{host.name(host.check_script)} calls this package", "restore the fork's own from git first")
+    if switching.is_switched(host) and not own_files.is_as_written(host.site / switching.SITE_INIT):
+        raise UsageError(f"site_scons/{switching.SITE_INIT} is yours", "take the lines that name prebuilt out of it")
+
+
+def _remove_builds(host: Host) -> Iterator[str]:
+    for folder in map(os.path.dirname, check_file.find(str(host.root))):
+        parent = os.path.dirname(folder)
+        for record in check_file.in_folder(folder).records():
+            if not isinstance(record, Record) or not record.layout.placement.selected_in:
+                continue
+            links.remove(parent, record.outputs)
+            if record.layout.placement.local:
+                relocate.remove(record, folder, Console())
+                yield f"removed {host.name(Path(folder, record.name))}, a build for this machine only"
+        for name, text in git_files.TEXTS.items():
+            if finding.text_of(path := Path(folder, name)) == text:
+                yield _removed(host, path)
+        if os.path.exists(os.path.join(parent, gitignore.NAME)):
+            gitignore.take_back(parent)
+
+
+def _removed(host: Host, path: Path) -> str:
+    path.unlink()
+    return f"removed {host.name(path)}"
