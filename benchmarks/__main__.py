@@ -4,12 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import checks, compiles, memory
+from benchmarks import checks, compiles, memory, switched
 from benchmarks.bench import Options
 
 GROUPS = {
     "checks": checks.run,
     "scaling": checks.scaling,
+    "switched": switched.run,
     "memory": memory.run,
     "peak": memory.large_compile,
     "older": compiles.older,

@@ -5,6 +5,7 @@ import hashlib
 MODELS = "selfdrive/modeld/models"
 SCRIPT = "selfdrive/modeld/prebuilt_models.py"
 NAME = "dmonitoring_model"
+SCONSTRUCT = "env, arch = Environment(tools=[]), 'x86_64'\nSConscript('%sselfdrive/modeld/SConscript', 'env arch')"
 VECTOR = "f83844e1f0f083a7983c68e5d6b04381e9818bafe8330bc1f8a6588a5c02b267"
 
 
@@ -22,3 +23,14 @@ def old_signature(tree, flags):
 def write_old_record(tree, signature):
     outputs = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in (tree / MODELS).glob("*.pkl")}
     tree.write_checks({NAME: {"outputs": outputs, "signature": signature}}, MODELS)
+
+
+def stock_rules(device_flags):
+    return f"""
+        Import('env', 'arch')
+        flags = {device_flags!r} if arch == 'larch64' else 'DEV=CPU:LLVM'
+        stem = File('models/{NAME}').abspath
+        env.Command(stem + '_metadata.pkl', ['get_model_metadata.py', stem + '.onnx'], 'python3 $SOURCES')
+        script = Dir('#tinygrad_repo').abspath + '/examples/openpilot/compile3.py'
+        env.Command(stem + '_tinygrad.pkl', stem + '.onnx', f'{{flags}} python3 {{script}} {{stem}}.onnx $TARGET')
+        """

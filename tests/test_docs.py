@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import servers
-from old_forks import MODELS, NAME, SCRIPT, old_signature, write_old_record
+from old_forks import MODELS, NAME, SCONSTRUCT, SCRIPT, old_signature, stock_rules, write_old_record
 from workspace import PROJECT
 
 from prebuilt.cli import main
@@ -79,6 +79,8 @@ def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
     (expected,) = session.run(None, {"input_img": np.full((1, 128), 100, np.uint8)})
     np.testing.assert_allclose(json.loads(printed.removeprefix("awake")), expected[0, 6:], atol=1e-4)
 
+    merge_a_change_of_upstreams(tree.clone("merging"), f"{modeld}/SConscript")
+
     clone = tree.clone()
     assert "passed the load check" in run_workflow(clone) and not (clone / "build").exists()
     assert "qcom/driving_tinygrad `: added" in (clone.home / "summary").read_text()
@@ -96,6 +98,16 @@ def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
     assert tree.prebuilt("verify").count("OK, packaged") == 2
 
 
+def merge_a_change_of_upstreams(fork, sconscript):
+    fork.git("switch", "-qc", "upstream", "HEAD^")
+    changed = fork.write(sconscript, (fork / sconscript).read_text().replace("IMAGE=1", "IMAGE=2")).read_text()
+    fork.commit()
+    fork.git("switch", "-q", "-")
+    fork.git("merge", "-q", "--no-edit", "upstream")
+    assert (fork / sconscript).read_text() == changed
+    assert fork.scons("prebuilt-verify", status=2).count("the flag IMAGE changed from 1 to 2") == 3
+
+
 def run_workflow(tree, status=0):
     """Its commands, but for the one that installs."""
     text = (PROJECT / "examples/github-actions.yml").read_text()
@@ -108,8 +120,9 @@ def run_workflow(tree, status=0):
 def test_taking_over_from_a_forks_check_script(hand_built):
     """No device is here to make the fork's pickle, so it is for the CPU."""
     hand_built.write(SCRIPT, "")
-    hand_built.write("selfdrive/modeld/SConscript", "flags = 'DEV=QCOM'")
-    hand_built.write("SConstruct", "env = Environment(tools=[])\nSConscript('selfdrive/modeld/SConscript', 'env')")
+    hand_built.write("selfdrive/modeld/SConscript", stock_rules("DEV=QCOM"))
+    hand_built.write("tinygrad_repo/examples/openpilot/compile3.py", "raise SystemExit('compiled')")
+    hand_built.write("SConstruct", SCONSTRUCT % "")
     write_old_record(hand_built, signature := old_signature(hand_built, "DEV=CPU"))
     hand_built.prebuilt("init", "--write", "--flags=DEV=CPU")
     commands = next(body for _, body in blocks(PAGES["migrating"]) if "prebuilt_models.py.new" in body)

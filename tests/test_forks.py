@@ -12,7 +12,7 @@ import models
 import onnx
 import pytest
 import SCons
-from old_forks import MODELS, NAME, SCRIPT, VECTOR, old_signature, write_old_record
+from old_forks import MODELS, NAME, SCONSTRUCT, SCRIPT, VECTOR, old_signature, stock_rules, write_old_record
 from workspace import PROJECT, QCOM_FLAGS, pointer
 
 from prebuilt.records import record
@@ -138,11 +138,14 @@ def test_the_replacement_scripts_names_can_be_patched(vector, monkeypatch):
 @pytest.mark.slow
 def test_what_init_writes_reuses_old_records_from_a_vendored_copy_alone(vector, prefix):
     vector.write(SCRIPT, "")
+    vector.write("selfdrive/modeld/SConscript", stock_rules(QCOM_FLAGS))
+    vector.write("tinygrad_repo/examples/openpilot/compile3.py", "raise SystemExit('compiled')")
+    write_old_record(vector, old_signature(vector, QCOM_FLAGS))
     if prefix:
         (vector / prefix).mkdir()
         (vector / "selfdrive").rename(vector / prefix / "selfdrive")
     vector.write("prebuilt", "")  # openpilot's marker
-    vector.write("SConstruct", f"env = Environment(tools=[])\nSConscript('{prefix}selfdrive/modeld/SConscript', 'env')")
+    vector.write("SConstruct", SCONSTRUCT % prefix)
     vector.commit()
     vector.write(".gitignore", "*.pkl*\nprebuilt\n")
     vector.prebuilt("init", "--write")
@@ -155,6 +158,15 @@ def test_what_init_writes_reuses_old_records_from_a_vendored_copy_alone(vector, 
     vector.python = vector.home / "bare/bin/python"
     assert "is fresh" in vector.scons("prebuilt-verify", PYTHONPATH=str(vector.home / "only-scons"))
     assert "OK" in vector.prebuilt("verify", PYTHONPATH="site_scons")
+    before = vector.state()
+    assert "is fresh: reused" in vector.scons(PYTHONPATH=str(vector.home / "only-scons"))
+    assert vector.state() == before
+
+
+def test_an_old_record_of_a_rule_with_another_script_is_left_to_the_fork(vector):
+    vector.write("selfdrive/modeld/SConscript", stock_rules(QCOM_FLAGS).replace("compile3.py", "compile4.py"))
+    listed = vector.prebuilt("init")
+    assert f"{NAME}_tinygrad.pkl: left to SCons: the prebuilt_check.json beside it" in listed and "taken" not in listed
 
 
 def test_init_upgrades_its_own_files_and_keeps_the_users(vector):
@@ -222,4 +234,6 @@ def test_init_proposes_no_model_for_an_int8_record(vector):
     recipe = {"outputs": ["m_int8.onnx"], "quantize": {"version": 1}}
     entry = record.new("m_quantize", recipe, {"m_int8.onnx": "1" * 64}, Built(), record.Layout(".")).entry()
     vector.write_checks(vector.checks(MODELS) | {"m_quantize": entry}, MODELS)
-    assert "m_quantize" not in vector.prebuilt("init")
+    vector.write(SCRIPT, "")
+    vector.prebuilt("init")
+    assert f"MODEL_NAMES = [{NAME!r}]" in (vector / f"{SCRIPT}.new").read_text()

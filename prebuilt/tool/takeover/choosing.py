@@ -35,7 +35,8 @@ def choose(rules: list[HostRule], settings: ForkSettings, excluded: Mapping[str,
             left = dict.fromkeys(rule.paths, reason) | left
     while more := _dragged_along(rules, left):
         left |= more
-    taken = [rule for rule in rules if not left.keys() & rule.paths]
+    # SCons lets a rule be declared twice, if both are the same.
+    taken = [rule for n, rule in enumerate(rules) if not left.keys() & rule.paths and rule not in rules[:n]]
     split = {path for rule in taken for path in rule.paths if os.path.basename(path) in rule.chunked}
     return Choice(
         [

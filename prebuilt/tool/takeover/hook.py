@@ -48,7 +48,7 @@ def _read(env: Environment, script: Argument, exports: dict[str, Argument], keyw
     setup.generate(ours)
     try:
         return Takeover(ours, path, text).read(read)
-    except PrebuiltError as error:
+    except (PrebuiltError, OSError) as error:
         raise UserError(f"prebuilt: {explain(error)}") from None
 
 

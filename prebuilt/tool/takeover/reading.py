@@ -40,6 +40,7 @@ class Takeover:
         for call, rule in zip(recording.calls, ours, strict=True):
             if here.left.keys() & rule.paths:
                 call.declare()
+                tidying.unlink_before(call.env, call.targets, rule.folder, rule.outputs)
         committed = declaring.for_the_gpu((here if self.is_device else there).taken)
         local = [rule for rule in here.taken if not (self.is_device and rule in committed)]
         selections = self._declare(committed, local, there)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.install import git_files
 from prebuilt.records.record import Record
+from prebuilt.storage import links
 from prebuilt.tool.rule import Rule
 from prebuilt.tool.run import failure
 from prebuilt.tool.scons import Environment, Failure, Nodes
@@ -23,7 +24,15 @@ def tell_git_after(env: Environment, rule: Rule) -> None:
 
 def may_be_gated(text: str) -> bool:
     """Whether a variable that is set here may hide some of the SConscript's rules."""
-    return bool(os.environ.keys() & set(re.findall(r"""["']([A-Z][A-Z0-9_]*)["']""", text)) - {"PATH", "PYTHONPATH"})
+    asking = (line for line in text.splitlines() if "environ" in line or "getenv" in line)
+    names = {name for line in asking for name in re.findall(r"""["'](\w+)["']""", line)}
+    return bool((names - {"PATH", "PYTHONPATH", "HOME"}) & os.environ.keys())
+
+
+def unlink_before(env: Environment, targets: Nodes, folder: str, outputs: list[str]) -> None:
+    """For a rule that is left to SCons. If it was once taken, it must not write through a link into that build."""
+    if any(links.present(folder, outputs).values()):
+        env.AddPreAction(targets, env.Action(lambda target, source, env: links.remove(folder, outputs), None))
 
 
 def remove_undeclared(env: Environment, selection: Selection, homes: list[str], left: Collection[str]) -> None:

@@ -40,9 +40,8 @@ def _set_up(host: Host, arguments: argparse.Namespace) -> Iterator[str]:
     host.require_readable()
     flags.parse(arguments.flags)
     switches = bool(host.to_take_over) and (arguments.write or switching.is_switched(host))
-    if arguments.flags and arguments.write and not switches:
-        cure = f"add them to DEVICE_FLAGS in {host.name(host.rewritten[0])}" if host.rewritten else "leave it out"
-        raise UsageError("--flags is for rules that are taken over, and this tree has none", cure)
+    if arguments.flags and arguments.write and not (switches or host.rewritten):
+        raise UsageError("--flags is for rules that are taken over, and this tree has none", "leave it out")
     if switches:
         switching.require_room(host)
     if (arguments.write or own_files.is_vendored(host.root)) if arguments.vendor is None else arguments.vendor:
@@ -51,6 +50,8 @@ def _set_up(host: Host, arguments: argparse.Namespace) -> Iterator[str]:
     yield from switching.write_helpers(host)
     if switches:
         yield from switching.switch(host, arguments.flags if arguments.write else None)
+    if arguments.write and arguments.flags:
+        yield from switching.add_to_rewritten(host, arguments.flags)
     if switches or host.rewritten or host.check_script:
         yield switching.set_merge_driver(host)
     yield from advice.for_rewritten(host)

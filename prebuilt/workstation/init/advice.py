@@ -31,9 +31,9 @@ def for_rewritten(host: Host) -> Iterator[str]:
         yield "    scons prebuilt-verify"
         yield f"    mv {name}.old {name}"
         yield f"    rm -f {models}/qcom/*.json"
-        yield "    prebuilt init --write"
+        yield f"    prebuilt init --write{' --flags DEV=QCOM:IR3' if 'QCOM:IR3' in finding.text_of(path) else ''}"
         yield "    scons --prebuilt-adopt"
-        yield "  Give init the same --flags as before. If upstream has changed the file since, take its version."
+        yield "  Give init any other --flags that you gave it before. If upstream has changed the file, take that."
         yield "  Adopting vouches that the two files compile alike: where they do not, delete that pickle first."
 
 

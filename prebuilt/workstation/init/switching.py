@@ -72,6 +72,17 @@ def with_flags(text: str, spelled: str) -> str:
     return shared + text[end:] if count else f"{line}\n{text}"
 
 
+def add_to_rewritten(host: Host, added_flags: str) -> Iterator[str]:
+    """An SConscript that an earlier init wrote keeps the device's flags in one line."""
+    for path in host.rewritten:
+        text = path.read_bytes().decode(errors="surrogateescape")
+        if not (found := re.search(r"^DEVICE_FLAGS = '(.*)'", text, re.MULTILINE)):
+            raise UsageError(f"{host.name(path)} has no plain DEVICE_FLAGS", "add the flags to its rules yourself")
+        line = f"DEVICE_FLAGS = {flags.spell(flags.parse(found[1]) | flags.parse(added_flags))!r}"
+        durable.replace(path, text.replace(found[0], line, 1).encode(errors="surrogateescape"))
+        yield f"{host.name(path)} now has {line}"
+
+
 def set_merge_driver(host: Host) -> str:
     """git keeps this for each clone, outside the tree. Returns what to tell the user."""
     program = "PYTHONPATH=site_scons python3 -m prebuilt" if own_files.is_vendored(host.root) else "prebuilt"

@@ -1,0 +1,264 @@
+"""A switched fork's own SConscript: its rules do what they did, on a PC and on a device, through upstream's changes."""
+
+import shutil
+
+import pytest
+from stock_fork import HAS_GPU, MODELD, MODELS, SCONSCRIPT, SCONSTRUCT, made, set_up, switch, write_rules
+from workspace import AS_A_DEVICE
+
+QCOM, SETTINGS = f"{MODELS}/qcom", "site_scons/prebuilt.toml"
+EVERY_FORM = """
+devices = env.Command('models/devices.json', Value(backend), write_backend)
+rule('plain', '--smooth "two words" \\'$$HOME\\'')
+env.Command('models/fixed.pkl', ['compile.py', devices], compiling('fixed'))
+rule('reader', '--read', ['models/fixed.pkl'])
+last, apart = f'{models}/last.pkl', f'{models}/apart.pkl'
+nodes = env.Command(chunks(last), ['compile.py', Value(chunks(last))], [compiling(last), lambda **_: split(last)])
+Alias('chunked', nodes)
+env.Command(chunks(apart), rule('apart'), lambda target, source, env, whole=apart: split(whole))
+own = env.Clone(OPTION='--own')
+own['ENV'].update(DEV=backend, FAST='3')
+own.Command('models/own.pkl', 'compile.py', ['echo $OPTION', 'python3 $SOURCE $TARGET $OPTION'])
+"""
+NAMES = ["plain", "fixed", "reader", "last", "apart", "own"]
+
+
+def results(tree, folder=MODELS):
+    return {name: made(tree, name, folder) for name in NAMES}, (tree / folder / "devices.json").read_text()
+
+
+def as_a_device(tree):
+    tree.write("SConstruct", AS_A_DEVICE + SCONSTRUCT)
+    tree.variables |= HAS_GPU | {"ARCH": "larch64"}
+    return tree
+
+
+@pytest.fixture(scope="module")
+def committed(new_tree):
+    """With the device's builds, and the PC's."""
+    tree = set_up(new_tree(), EVERY_FORM)
+    switch(tree)
+    tree.scons(**HAS_GPU)
+    tree.scons()
+    tree.commit()
+    return tree
+
+
+@pytest.fixture
+def fork(new_tree, committed):
+    return new_tree(committed)
+
+
+def switched(tree, rules):
+    switch(set_up(tree, rules))
+    return tree
+
+
+@pytest.mark.parametrize(("arch", "folder"), [("x86_64", MODELS), ("larch64", QCOM)])
+def test_each_form_of_rule_makes_what_it_made(committed, tree, arch, folder):
+    set_up(tree, EVERY_FORM).scons(ARCH=arch)
+    assert results(committed, folder) == results(tree)
+    assert (committed / MODELS / "last.pkl.chunkmanifest").is_symlink()
+
+
+def test_a_switched_tree_is_idle_and_clean_and_a_device_compiles_nothing(fork):
+    assert fork.compiled() == [] and "is up to date" in fork.scons() and fork.compiled("chunked") == []
+    assert fork.git("status", "--porcelain") == "" and fork.git("diff", "--diff-filter=MD", "HEAD^") == ""
+    clone = fork.clone()
+    assert clone.scons("prebuilt-verify").count("is fresh") == clone.prebuilt("verify").count(": OK") == 7
+    assert as_a_device(clone).compiled() == [] and results(clone) == results(fork, QCOM)
+
+
+def test_a_release_made_on_a_pc_has_the_devices_files_and_verifies(fork):
+    expected = results(fork, QCOM)
+    fork.prebuilt("strip")
+    assert results(fork) == expected and not any(path.is_symlink() for path in (fork / MODELS).iterdir())
+    assert fork.prebuilt("verify").count(": OK") == 7
+
+
+def test_a_device_build_reads_the_devices_inputs_while_the_pcs_are_selected(fork):
+    fork.scons("--prebuilt=force", f"{QCOM}/reader.pkl", **HAS_GPU)
+    assert made(fork, "reader", QCOM)["read"] == "QCOM" and made(fork, "fixed")["DEV"] == "CPU"
+    assert fork.git("status", "--porcelain") == ""
+
+
+def test_a_script_that_fails_at_its_own_path_harms_neither_build(fork):
+    (fork.home / "fail").touch()
+    assert "it failed" in fork.refused("--prebuilt=force", f"{QCOM}/fixed.pkl", **HAS_GPU)
+
+
+def test_a_merge_that_changes_a_device_flag_is_named_on_a_pc(fork):
+    fork.git("switch", "-qc", "upstream", "HEAD^")
+    fork.write(SCONSCRIPT, (fork / SCONSCRIPT).read_text().replace("FAST=1'", 'FAST={2 if backend > "D" else 1}\''))
+    fork.commit()
+    fork.git("switch", "-q", "main")
+    fork.git("merge", "-q", "--no-edit", "upstream")
+    assert "qcom/plain is stale: the flag FAST changed from 1 to 2" in fork.scons("prebuilt-verify", status=2)
+    assert fork.compiled() == []
+
+
+def test_an_added_rule_is_built_and_a_removed_one_leaves_nothing(fork):
+    write_rules(fork, EVERY_FORM.replace("rule('plain'", "rule('added'"))
+    assert "records plain, which nothing declares" in fork.scons("prebuilt-verify", status=2)
+    assert "qcom/added is unrecorded" in fork.refused("--prebuilt=frozen")
+    assert f"removed {QCOM}/plain" in fork.scons()
+    assert not list((fork / MODELS).rglob("plain*")) and "plain" not in fork.checks(QCOM)
+    assert made(fork, "added")["DEV"] == "CPU" and list((fork.home / "cache/replaced").glob("*plain.pkl"))
+
+
+def test_a_regrouped_rule_keeps_the_old_build_until_the_new_one_is_made(tree):
+    switched(tree, "rule('a'); rule('b')").scons(**HAS_GPU)
+    write_rules(
+        tree, "env.Command(['models/a.pkl', 'models/b.pkl'], [], [compiling(f'{models}/{n}.pkl') for n in 'ab'])"
+    )
+    tree.scons()
+    assert sorted(tree.checks(QCOM)) == ["a", "b"] and (tree / QCOM / "b.pkl").exists()
+    tree.scons(**HAS_GPU)
+    assert sorted(tree.checks(QCOM)) == ["a"] and made(tree, "b")["DEV"] == "QCOM"
+
+
+def test_a_gate_holds_and_costs_no_pickle(tree):
+    switched(tree, "rule('always')\nif not os.getenv('SKIP'):\n  rule('gated')")
+    assert tree.compiled(SKIP="1", **HAS_GPU) == ["qcom/always"]
+    assert tree.compiled(**HAS_GPU) == ["qcom/gated"]
+    tree.scons(SKIP="1")
+    assert sorted(tree.checks(QCOM)) == ["always", "gated"]
+
+
+@pytest.mark.parametrize(
+    ("declared", "reason"),
+    [
+        ("env.Command(pkl, [], [compiling(pkl), stamp])", "no record can pin its Python step stamp"),
+        ("env.Command(pkl, [], [stamp, compiling(pkl)])", "its Python step stamp runs before a command"),
+        ("env.AddPostAction(rule('odd'), stamp)", "it has an AddPreAction or an AddPostAction"),
+        ("env.Command(chunks(pkl), [], [compiling(pkl), lambda **_: split(pkl), stamp])", "its Python step <lambda>"),
+        ("env.Command(chunks(pkl), rule('odd'), lambda **_: split(pkl) or stamp())", "changes stamped"),
+    ],
+)
+def test_a_rule_that_cannot_be_taken_is_named_and_runs_as_before(tree, declared, reason):
+    stamp = "def stamp(**_):\n  pathlib.Path(os.environ['HOME'], 'stamped').write_text(backend)\n"
+    switched(tree, f"{stamp}pkl = f'{{models}}/odd.pkl'\n{declared}\nrule('taken')")
+    assert not (tree.home / "stamped").exists()
+    said = tree.scons()
+    assert (
+        f"{MODELS}/odd.pkl is left to SCons" in said
+        and reason in said
+        and list(tree.checks(f"{MODELS}/cpu")) == ["taken"]
+    )
+    assert made(tree, "odd")["DEV"] == (tree.home / "stamped").read_text() == "CPU"
+
+
+def test_a_step_that_changes_the_bytes_as_it_splits_is_not_swapped_for_ours(tree):
+    rules = """
+    pkl = f'{models}/odd.pkl'
+    def sign(target, source, env):
+      pathlib.Path(pkl).write_bytes(pathlib.Path(pkl).read_bytes() + b'signed')
+      split(pkl)
+    rule('after', sources=[env.Command(chunks(pkl), [], [compiling(pkl), sign])])
+    """
+    said = switched(tree, rules).scons()
+    assert "sign changes the bytes that it splits" in said and "after.pkl is left to SCons: it needs odd.pkl" in said
+    assert (tree / MODELS / "odd.pkl.chunk01of02").read_bytes().endswith(b"signed")
+
+
+def test_a_rule_that_is_no_longer_taken_does_not_write_through_its_link(tree):
+    switched(tree, "rule('a')").scons(**HAS_GPU)
+    write_rules(tree, "a = f'{models}/a.pkl'\nenv.Command(chunks(a), [], [compiling(a), lambda **_: split(a)])")
+    tree.write(SETTINGS, "take = false")
+    tree.scons()
+    assert made(tree, "a")["DEV"] == "CPU" and made(tree, "a", QCOM)["DEV"] == "QCOM"
+
+
+PROBE = "from tinygrad import Device; print(*Device.get_available_devices())"
+
+
+@pytest.mark.parametrize(
+    "asking",
+    [
+        "on_device = os.path.isfile('/TICI')",
+        "from hardware import TICI as on_device",
+        "from tinygrad import Device\non_device = 'QCOM' in set(Device.get_available_devices())",
+        f"on_device = b'QCOM' in subprocess.check_output('python3 -c \"{PROBE}\"', shell=True, cwd=Dir('#').abspath)",
+        "import hardware\non_device = arch == 'larch64'\nif hardware.TICI:\n  open('/sys/which/device')",
+    ],
+)
+def test_a_pc_knows_the_devices_rules_however_the_file_asks(tree, asking):
+    rules = f"import subprocess\n{asking}\nflags = 'DEV=QCOM FAST=7' if on_device else 'DEV=CPU'\nrule('a')\n"
+    set_up(tree, f"{rules}open('said', 'a').write(flags)")
+    tree.write("hardware.py", "import pathlib\nTICI = pathlib.Path('/TICI').exists()")
+    tree.write("SConstruct", SCONSTRUCT.replace("arch =", "import hardware\narch ="))
+    tree.write("tinygrad_repo/tinygrad/__init__.py", "class Device:\n  get_available_devices = lambda: ['CPU']")
+    (tree / "tinygrad").symlink_to("tinygrad_repo/tinygrad")
+    switch(tree)
+    (tree / MODELD / "said").unlink()
+    tree.scons(**HAS_GPU)
+    assert made(tree, "a", QCOM) == {"DEV": "QCOM", "FAST": "7", "arguments": []}
+    assert (tree / MODELD / "said").read_text() == "DEV=CPU"
+
+
+def test_a_file_that_cannot_be_read_as_a_device_builds_for_the_pc_and_does_not_verify(tree):
+    switched(tree, "rule('a')\nassert backend == 'CPU', 'no modem'")
+    assert tree.compiled() == ["cpu/a"]
+    assert "cannot be read as a device would (AssertionError: no modem)" in tree.scons("prebuilt-verify", status=2)
+
+
+def test_a_pc_never_makes_the_committed_build_of_a_command_that_names_no_device(tree):
+    switched(tree, "flags = ''\nrule('a'); rule('a_metadata'); rule('b', sources=['models/a.pkl'])")
+    assert tree.compiled() == ["cpu/a", "cpu/a_metadata", "cpu/b", "qcom/a_metadata"]
+
+
+def test_what_a_device_builds_for_another_gpu_is_not_committed(tree):
+    as_a_device(switched(tree, "rule('a')\nflags = 'DEV=USB+AMD WARP_DEV=QCOM'\nrule('big')"))
+    assert tree.compiled() == ["big", "qcom/a"] and made(tree, "big")["DEV"] == "USB+AMD"
+    assert "big" not in tree.git("status", "--porcelain", "--untracked-files=all")
+
+
+def test_settings_add_to_the_devices_rules_and_depends_counts(tree):
+    rules = "env.Depends(rule('a', sources=['notes.txt']), Value(os.getenv('V')))\nrule('b'); rule('c')"
+    switched(tree, rules).write(f"{MODELD}/notes.txt", "one")
+    tree.write(SETTINGS, "ignore = ['*.txt']\n[rule.'b.pkl']\nflags = 'FAST=2'\n[rule.'c*']\ntake = false")
+    assert tree.compiled(**HAS_GPU) == ["qcom/a", "qcom/b"] and tree.compiled() == ["cpu/a", "cpu/b"]
+    assert [made(tree, "a", QCOM)["FAST"], made(tree, "b", QCOM)["FAST"], made(tree, "b")["FAST"]] == ["1", "2", "1"]
+    tree.write(f"{MODELD}/notes.txt", "two")
+    assert tree.compiled() == [] and tree.compiled(V="1") == ["cpu/a"] and not (tree / MODELS / "c.pkl").is_symlink()
+
+
+def test_records_follow_upstreams_move_with_no_device(fork):
+    (fork / "openpilot").mkdir()
+    fork.git("mv", "selfdrive", "openpilot")
+    shutil.copytree(fork / f"openpilot/{MODELS}/cpu", fork / MODELS / "cpu")  # a merge leaves what git ignores
+    assert "its folder has moved" in fork.prebuilt("verify", status=1)
+    runs = fork.runs()
+    assert "qcom/reader mended" in fork.scons() and fork.runs() == runs
+    assert fork.scons("prebuilt-verify").count("is fresh") == fork.prebuilt("verify").count(": OK") == 7
+    assert f"openpilot/{SCONSCRIPT}\n  models/apart.pkl: taken" in fork.prebuilt("init")
+
+
+def test_a_move_hides_no_change(fork):
+    (fork / "openpilot").mkdir()
+    fork.git("mv", "selfdrive", "openpilot")
+    fork.write(f"openpilot/{MODELD}/compile.py", "changed")
+    assert f"openpilot/{MODELD}/compile.py changed" in fork.prebuilt("verify", status=1)
+    assert f"qcom/plain is stale: openpilot/{MODELD}/compile.py changed" in fork.scons("prebuilt-verify", status=2)
+
+
+def test_a_build_goes_to_a_device_over_ssh(tree, device):
+    _, variables = device
+    switched(tree, EVERY_FORM)
+    tree.write(SETTINGS, "flags = 'DEV=CPU FAST=5'")  # the far side has no GPU either
+    tree.scons(**variables)
+    assert made(tree, "fixed", QCOM)["FAST"] == "5" and made(tree, "reader", QCOM)["read"] == "CPU"
+    assert tree.runs() == 0 and "not pinned" not in tree.prebuilt("verify")
+
+
+def test_other_sconscripts_get_their_exports_and_return_their_values(tree):
+    switched(tree, "Import('given')\nvalue = given + 1\nrule('a')\nReturn('value')")
+    tree.write("native/script", "Import('given')\nReturn('given')")
+    calls = """
+    def read(given):
+      print(SConscript('native/script', 'given'), env.SConscript(dirs=['selfdrive/modeld'], exports=['given']),
+            SConscript(['native/script', 'native/script'], exports={'given': 5}))
+    read(1)
+    """
+    tree.write("SConstruct", SCONSTRUCT.rpartition("SConscript(")[0] + calls.replace("\n    ", "\n"))
+    assert "1 2 (5, 5)" in tree.scons() and made(tree, "a")["DEV"] == "CPU"
