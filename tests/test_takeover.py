@@ -1,7 +1,5 @@
 """A switched fork's own SConscript: its rules do what they did, on a PC and on a device, through upstream's changes."""
 
-import shutil
-
 import pytest
 from stock_fork import HAS_GPU, MODELD, MODELS, SCONSCRIPT, SCONSTRUCT, made, set_up, switch, write_rules
 from workspace import AS_A_DEVICE
@@ -62,7 +60,7 @@ def test_each_form_of_rule_makes_what_it_made(committed, tree, arch, folder):
 
 
 def test_a_switched_tree_is_idle_and_clean_and_a_device_compiles_nothing(fork):
-    assert fork.compiled() == [] and "is up to date" in fork.scons() and fork.compiled("chunked") == []
+    assert fork.compiled() == [] and "prebuilt" not in fork.scons() and fork.compiled("chunked") == []
     assert fork.git("status", "--porcelain") == "" and fork.git("diff", "--diff-filter=MD", "HEAD^") == ""
     clone = fork.clone()
     assert clone.scons("prebuilt-verify").count("is fresh") == clone.prebuilt("verify").count(": OK") == 7
@@ -115,6 +113,17 @@ def test_a_regrouped_rule_keeps_the_old_build_until_the_new_one_is_made(tree):
     assert sorted(tree.checks(QCOM)) == ["a", "b"] and (tree / QCOM / "b.pkl").exists()
     tree.scons(**HAS_GPU)
     assert sorted(tree.checks(QCOM)) == ["a"] and made(tree, "b")["DEV"] == "QCOM"
+
+
+def test_a_rule_may_replace_what_another_made_for_the_same_renderer(tree):
+    """Such a pickle names the device alone."""
+    switched(tree, "env.Command(['models/a.pkl', 'models/b.pkl'], [], [compiling(f'{models}/{n}.pkl') for n in 'ab'])")
+    tree.write(f"{MODELD}/compile.py", (tree / MODELD / "compile.py").read_text().replace("(made))", "(['QCOM']))"))
+    tree.write(SETTINGS, "flags = 'DEV=QCOM QCOM_IR3=1'")
+    pytest.importorskip("tinymesa", reason="needs the qcom extra")
+    tree.scons(**HAS_GPU)
+    write_rules(tree, "rule('b')")
+    assert tree.compiled(**HAS_GPU) == ["qcom/b"] and list(tree.checks(QCOM)) == ["b"]
 
 
 def test_a_gate_holds_and_costs_no_pickle(tree):
@@ -223,13 +232,17 @@ def test_settings_add_to_the_devices_rules_and_depends_counts(tree):
     assert tree.compiled() == [] and tree.compiled(V="1") == ["cpu/a"] and not (tree / MODELS / "c.pkl").is_symlink()
 
 
-def test_records_follow_upstreams_move_with_no_device(fork):
-    (fork / "openpilot").mkdir()
-    fork.git("mv", "selfdrive", "openpilot")
-    shutil.copytree(fork / f"openpilot/{MODELS}/cpu", fork / MODELS / "cpu")  # a merge leaves what git ignores
-    assert "its folder has moved" in fork.prebuilt("verify", status=1)
-    runs = fork.runs()
-    assert "qcom/reader mended" in fork.scons() and fork.runs() == runs
+def test_builds_follow_upstreams_move_with_no_compile(fork):
+    fork.git("switch", "-qc", "upstream", "HEAD^")
+    for name in fork.git("ls-files", "selfdrive").split():
+        (fork / "openpilot" / name).parent.mkdir(parents=True, exist_ok=True)
+        fork.git("mv", name, f"openpilot/{name}")
+    fork.commit()
+    fork.git("switch", "-q", "main")
+    fork.git("-c", "merge.directoryRenames=false", "merge", "-q", "--no-edit", "upstream")
+    assert "is unrecorded" in fork.refused("--prebuilt=frozen")
+    assert "qcom/reader mended" in fork.scons() and fork.runs() == 0 and not (fork / "selfdrive").exists()
+    assert made(fork, "reader", f"openpilot/{MODELS}")["read"] == "CPU"
     assert fork.scons("prebuilt-verify").count("is fresh") == fork.prebuilt("verify").count(": OK") == 7
     assert f"openpilot/{SCONSCRIPT}\n  models/apart.pkl: taken" in fork.prebuilt("init")
 
@@ -237,6 +250,7 @@ def test_records_follow_upstreams_move_with_no_device(fork):
 def test_a_move_hides_no_change(fork):
     (fork / "openpilot").mkdir()
     fork.git("mv", "selfdrive", "openpilot")
+    assert "its folder has moved" in fork.prebuilt("verify", status=1)
     fork.write(f"openpilot/{MODELD}/compile.py", "changed")
     assert f"openpilot/{MODELD}/compile.py changed" in fork.prebuilt("verify", status=1)
     assert f"qcom/plain is stale: openpilot/{MODELD}/compile.py changed" in fork.scons("prebuilt-verify", status=2)

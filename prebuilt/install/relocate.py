@@ -29,6 +29,18 @@ def move(record: Record, source: str, destination: str, console: Console) -> Non
     remove(record, source, console)
 
 
+def move_folder(source: str, destination: str) -> None:
+    """All of a selected build's folder, in one step, and then what its selection leaves behind."""
+    stage.sweep(source)
+    outputs = [name for record in check_file.in_folder(source).records() for name in record.outputs]
+    os.makedirs(destination, exist_ok=True)
+    os.rename(source, destination)
+    links.remove(parent := os.path.dirname(source), outputs)
+    gitignore.let_in(parent, outputs)
+    with contextlib.suppress(OSError):  # something else is in it
+        os.removedirs(parent)
+
+
 def discard(record: Record, folder: str, selected_in: str, console: Console, kept: Collection[str] = ()) -> None:
     """Removes it, and the links that lead to it."""
     linked = links.present(selected_in, record.outputs.keys() - set(kept))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from prebuilt import machine
 from prebuilt.errors import UNTOUCHED, PrebuiltError
-from prebuilt.records import flags, recipe, verdict
+from prebuilt.records import check_file, flags, recipe, verdict
 from prebuilt.storage import pickles
 from prebuilt.verify.assess import Assessment
 
@@ -21,7 +21,10 @@ def other_device(found: Assessment) -> str:
         if record and (output.digest == record.outputs.get(name) or not output.digest):
             targets.add(record.target)
         elif name.endswith(".pkl") and output.parts:
-            targets.add(pickles.target_of(list(output.parts)))
+            # It may be another record's, which knows better: some pickles do not name their renderer.
+            neighbours = check_file.in_folder(found.declaration.folder).records()
+            owner = next((each for each in neighbours if each.outputs.get(name) == output.digest), None)
+            targets.add(owner.target if owner else pickles.target_of(list(output.parts)))
     if not declared:  # tinygrad will choose, among the devices that this machine has
         targets = {target for target in targets if not machine.has_gpu(target.partition(":")[0])}
     if not (others := sorted(targets - {"", declared})):

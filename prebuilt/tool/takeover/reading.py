@@ -99,7 +99,8 @@ class Takeover:
             groups = [device, rivals, *((rule,) for rule, overlap in made if not overlap)]
             selections.append(Selection(env, env.Dir(declaring.node_at(env, folder)), list(filter(None, groups))))
             for rule in device:
-                tidying.tell_git_after(env, rule)
+                env.AddPostAction(rule.nodes, env.Action(tidying.tell_git, None))
+            tidying.bring_along(env, selections[-1], self.name)
             # A device may declare less than is committed for all devices.
             homes = [home for home, rules in ((DEVICE, first), (PC, second)) if rules and not self.is_device]
             if not tidying.may_be_gated(self.text):

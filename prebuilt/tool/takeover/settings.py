@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from prebuilt.errors import UsageError, unknown
@@ -48,6 +48,6 @@ class ForkSettings:
         """A table whose pattern fits an output, or the end of its path, is laid over the shared settings."""
         merged = dict(self.shared)
         for pattern, table in self.by_output.items():
-            if any(fnmatchcase(path, f"*/{pattern}") for path in outputs):
+            if any(pattern and PurePath(path).match(pattern) for path in outputs):
                 merged |= table | {"flags": f"{merged.get('flags', '')} {table.get('flags', '')}"}
         return typed.parse(RuleSettings, merged, PATH)

@@ -2,24 +2,21 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.install import git_files
 from prebuilt.records.record import Record
 from prebuilt.storage import links
-from prebuilt.tool.rule import Rule
-from prebuilt.tool.run import failure
+from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Environment, Failure, Nodes
 from prebuilt.tool.select import Selection
 
 
-def tell_git_after(env: Environment, rule: Rule) -> None:
-    def tell_git(target: Nodes, source: Nodes, env: Environment) -> None:
-        git_files.add(rule.asked.declaration.folder)
-
-    if rule.run.option("mode") != "frozen":
-        env.AddPostAction(rule.nodes, env.Action(tell_git, None))
+def tell_git(target: Nodes, source: Nodes, env: Environment) -> None:
+    """An action, for after each committed rule's own."""
+    if Run.of(env).option("mode") != "frozen":
+        git_files.add(target[0].dir.abspath)
 
 
 def may_be_gated(text: str) -> bool:
@@ -33,6 +30,42 @@ def unlink_before(env: Environment, targets: Nodes, folder: str, outputs: list[s
     """For a rule that is left to SCons. If it was once taken, it must not write through a link into that build."""
     if any(links.present(folder, outputs).values()):
         env.AddPreAction(targets, env.Action(lambda target, source, env: links.remove(folder, outputs), None))
+
+
+def bring_along(env: Environment, selection: Selection, sconscript: str) -> None:
+    """When upstream moves an SConscript deeper, git leaves our folders behind: none of their files is upstream's."""
+    run, stranded = selection.run, {}
+    for depth in range(1, sconscript.count(os.sep)):
+        script, old = (os.path.join(run.root, *name.split(os.sep)[depth:]) for name in (sconscript, selection.name))
+        for home in {rule.asked.declaration.folder for rule in selection.rules} if not os.path.exists(script) else ():
+            source = os.path.join(old, os.path.basename(home))
+            records = (run.record(source, name) for name in run.record_names(source))
+            places = {record and record.layout.placement.selected_in for record in records}
+            if places == {os.path.relpath(old, run.root)} and not run.record_names(home):
+                stranded[source] = home
+
+    def move() -> None:
+        from prebuilt.install import relocate
+
+        for source, home in stranded.items():
+            relocate.move_folder(source, home)
+            run.console.say(f"moved {os.path.relpath(source, run.root)} to {os.path.relpath(home, run.root)}")
+
+    if stranded and run.option("mode") != "frozen":
+        env.Requires([rule.nodes for rule in selection.rules], _step(env, selection, move))
+
+
+def _step(env: Environment, selection: Selection, change: Callable[[], None]) -> Nodes:
+    def act(target: Nodes, source: Nodes, env: Environment) -> Failure | None:
+        try:
+            change()
+        except (PrebuiltError, OSError) as error:
+            return failure(explain(error))
+        finally:
+            selection.run.forget()
+        return None
+
+    return env.AlwaysBuild(env.Alias(f"prebuilt-{change.__name__}-{selection.name}", [], env.Action(act, None)))
 
 
 def remove_undeclared(env: Environment, selection: Selection, homes: list[str], left: Collection[str]) -> None:
@@ -50,18 +83,12 @@ def remove_undeclared(env: Environment, selection: Selection, homes: list[str], 
             if not any(os.path.join(selection.folder, output) in left for output in record.outputs)
         ]
 
-    def remove(target: Nodes, source: Nodes, env: Environment) -> Failure | None:
-        try:
-            for folder, record in undeclared():  # again, now that every SConscript is read
-                _remove(selection, folder, record)
-        except (PrebuiltError, OSError) as error:
-            return failure(explain(error))
-        finally:
-            run.forget()
-        return None
+    def remove() -> None:
+        for folder, record in undeclared():  # again, now that every SConscript is read
+            _remove(selection, folder, record)
 
     if run.option("mode") != "frozen" and undeclared():
-        step = env.AlwaysBuild(env.Alias(f"prebuilt-tidy-{selection.name}", [], env.Action(remove, None)))
+        step = _step(env, selection, remove)
         env.Requires(step, [rule.nodes for rule in selection.rules])
         env.Requires(selection.nodes, step)
 
