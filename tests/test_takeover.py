@@ -178,6 +178,19 @@ def test_a_rule_that_is_no_longer_taken_does_not_write_through_its_link(tree):
     assert made(tree, "a")["DEV"] == "CPU" and made(tree, "a", QCOM)["DEV"] == "QCOM"
 
 
+def test_a_rule_that_only_a_pc_has_is_left_and_gets_real_files(tree):
+    """sunnypilot's moves the pickles out of the tree."""
+    rules = """
+    if arch != 'larch64':
+      env.Command('models/installed.pkl', [rule('a'), rule('b')], 'mv $SOURCE $$HOME && touch $TARGET')
+    else:
+      rule('a'); rule('b')
+    """
+    assert "installed.pkl: left to SCons: no device has this rule" in switch(set_up(tree, rules))
+    tree.scons()
+    assert made(tree, "a", tree.home) == made(tree, "a", f"{MODELS}/cpu") and (tree / MODELS / "b.pkl").is_symlink()
+
+
 PROBE = "from tinygrad import Device; print(*Device.get_available_devices())"
 
 
@@ -207,7 +220,7 @@ def test_a_pc_knows_the_devices_rules_however_the_file_asks(tree, asking):
 
 def test_a_file_that_cannot_be_read_as_a_device_builds_for_the_pc_and_does_not_verify(tree):
     switched(tree, "rule('a')\nassert backend == 'CPU', 'no modem'")
-    assert tree.compiled() == ["cpu/a"]
+    assert tree.compiled() == [] and made(tree, "a")["DEV"] == "CPU"
     assert "cannot be read as a device would (AssertionError: no modem)" in tree.scons("prebuilt-verify", status=2)
 
 

@@ -9,7 +9,7 @@ from prebuilt.records import flags
 from prebuilt.tool.takeover.describing import HostRule
 from prebuilt.tool.takeover.settings import PATH, ForkSettings
 
-NO_MODEL, BY_CHOICE = "it compiles no model", f"{PATH} says so"
+NO_MODEL, BY_CHOICE, PC_ONLY = "it compiles no model", f"{PATH} says so", "no device has this rule"
 _ASSIGNMENT = re.compile(r"(?<![^\s(;])([A-Z][A-Z0-9_]*)=([\w:+]+)")
 
 

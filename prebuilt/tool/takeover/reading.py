@@ -11,7 +11,7 @@ from prebuilt.records import check_file
 from prebuilt.tool.run import LIST, Run
 from prebuilt.tool.scons import Argument, Environment
 from prebuilt.tool.select import Selection
-from prebuilt.tool.takeover import choosing, declaring, finding, old_records, sandbox, tidying
+from prebuilt.tool.takeover import choosing, declaring, finding, left_rules, old_records, sandbox, tidying
 from prebuilt.tool.takeover.choosing import Choice
 from prebuilt.tool.takeover.declaring import DEVICE, PC
 from prebuilt.tool.takeover.describing import HostRule, describe
@@ -35,12 +35,16 @@ class Takeover:
         result = recording.read(lambda: read({}))
         ours = sandbox.run(lambda inside: describe(recording, inside))
         settled, excluded = self._keep_in_place(ours if self.is_device else theirs, ours)
+        if not self.is_device:  # such a rule may well ask questions, or install its outputs elsewhere
+            shared = {path for rule in theirs for path in rule.paths}
+            paths = (path for rule in ours if choosing.is_model(rule) for path in rule.paths)
+            excluded = {path: choosing.PC_ONLY for path in paths if path not in shared} | excluded
         here = choosing.choose([rule for rule in ours if not settled & set(rule.paths)], self.settings, excluded)
         there = choosing.choose([rule for rule in theirs if not settled & set(rule.paths)], self.settings, here.left)
         for call, rule in zip(recording.calls, ours, strict=True):
             if here.left.keys() & rule.paths:
                 call.declare()
-                tidying.unlink_before(call.env, call.targets, rule.folder, rule.outputs)
+                left_rules.keep_from_links(call, rule, {path for each in here.taken for path in each.paths})
         committed = declaring.for_the_gpu((here if self.is_device else there).taken)
         local = [rule for rule in here.taken if not (self.is_device and rule in committed)]
         selections = self._declare(committed, local, there)
@@ -111,7 +115,7 @@ class Takeover:
         folder = os.path.realpath(os.path.join(self.run.root, os.path.dirname(self.name)))
         if LIST not in map(str, SCons.Script.COMMAND_LINE_TARGETS):
             for path, reason in left.items():
-                if reason not in (choosing.NO_MODEL, choosing.BY_CHOICE):
+                if reason not in (choosing.NO_MODEL, choosing.BY_CHOICE, choosing.PC_ONLY):
                     self.run.console.say(f"{os.path.relpath(path, self.run.root)} is left to SCons: {reason}")
             return
         fates = {path: "taken, for this machine only" for rule in local for path in rule.paths}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.install import git_files
 from prebuilt.records.record import Record
-from prebuilt.storage import links
 from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Environment, Failure, Nodes
 from prebuilt.tool.select import Selection
@@ -24,12 +23,6 @@ def may_be_gated(text: str) -> bool:
     asking = (line for line in text.splitlines() if "environ" in line or "getenv" in line)
     names = {name for line in asking for name in re.findall(r"""["'](\w+)["']""", line)}
     return bool((names - {"PATH", "PYTHONPATH", "HOME"}) & os.environ.keys())
-
-
-def unlink_before(env: Environment, targets: Nodes, folder: str, outputs: list[str]) -> None:
-    """For a rule that is left to SCons. If it was once taken, it must not write through a link into that build."""
-    if any(links.present(folder, outputs).values()):
-        env.AddPreAction(targets, env.Action(lambda target, source, env: links.remove(folder, outputs), None))
 
 
 def bring_along(env: Environment, selection: Selection, sconscript: str) -> None:

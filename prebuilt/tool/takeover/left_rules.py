@@ -1,0 +1,41 @@
+"""A rule that is left to SCons was written for real files, and may move or rewrite them. It must meet no link."""
+
+import filecmp
+import os
+import shutil
+
+from prebuilt.storage import files, links
+from prebuilt.tool.scons import Environment, Nodes
+from prebuilt.tool.takeover.describing import HostRule
+from prebuilt.tool.takeover.recording import CommandCall
+
+
+def keep_from_links(call: CommandCall, rule: HostRule, taken: set[str]) -> None:
+    """Its outputs may be links from when it was taken. Its sources are links if they are among `taken`."""
+    env, sources = call.env, sorted(path for path in rule.reads & taken if path.endswith(".pkl"))
+    if sources or any(links.present(rule.folder, rule.outputs).values()):
+        call.targets[0].attributes.prebuilt_left = _Files(rule, sources)
+        env.AddPreAction(call.targets, env.Action(_before, None))
+        env.AddPostAction(call.targets, env.Action(_after, None))
+
+
+class _Files:
+    def __init__(self, rule: HostRule, sources: list[str]) -> None:
+        self.rule, self.sources = rule, sources
+        self.copied: dict[str, str] = {}  # where each link led
+
+
+def _before(target: Nodes, source: Nodes, env: Environment) -> None:
+    own: _Files = target[0].attributes.prebuilt_left
+    links.remove(own.rule.folder, own.rule.outputs)
+    for path in (form for whole in own.sources for form in files.forms(whole) if os.path.islink(form)):
+        own.copied[path] = os.readlink(path)
+        with files.replacing(path, racing=True) as copy:
+            shutil.copyfile(path, copy)
+
+
+def _after(target: Nodes, source: Nodes, env: Environment) -> None:
+    for path, led_to in target[0].attributes.prebuilt_left.copied.items():
+        if os.path.isfile(path) and filecmp.cmp(path, os.path.join(os.path.dirname(path), led_to), shallow=False):
+            with files.replacing(path, racing=True) as link:
+                os.symlink(led_to, link)
