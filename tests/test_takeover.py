@@ -157,6 +157,24 @@ def test_a_rule_that_cannot_be_taken_is_named_and_runs_as_before(tree, declared,
     assert made(tree, "odd")["DEV"] == (tree.home / "stamped").read_text() == "CPU"
 
 
+@pytest.mark.parametrize("said", ["FAST=$$HOME", "CACHEDB=mine FAST=$$HOME", "FAST={os.environ['HOME']}"])
+def test_a_flag_that_no_record_can_hold_leaves_its_rule_as_it_was(tree, said):
+    assert "a.pkl is left to SCons" in switched(tree, f'flags += f" {said}"\nrule("a")').scons()
+    assert made(tree, "a")["FAST"] == str(tree.home)
+
+
+def test_a_flag_in_the_sconstructs_env_reaches_the_compile_and_the_shells_variables_no_record(tree):
+    switched(tree, "flags = f'DEV={backend}'\nrule('a')")
+    tree.write("SConstruct", SCONSTRUCT.replace("ENV={", "ENV={**os.environ, 'FAST': '9', "))
+    tree.scons(TOKEN="secret")
+    assert made(tree, "a")["FAST"] == "9" and "secret" not in str(tree.checks(f"{MODELS}/cpu"))
+
+
+def test_a_pc_is_not_stopped_by_an_input_that_only_a_device_generates(tree):
+    rules = "rule('a', sources=[env.Command('table', [], 'touch $TARGET')] if arch == 'larch64' else [])"
+    assert "it needs table" in switched(tree, rules).scons() and made(tree, "a")["DEV"] == "CPU"
+
+
 def test_a_step_that_changes_the_bytes_as_it_splits_is_not_swapped_for_ours(tree):
     rules = """
     pkl = f'{models}/odd.pkl'

@@ -9,7 +9,9 @@ from prebuilt.records import flags
 from prebuilt.tool.takeover.describing import HostRule
 from prebuilt.tool.takeover.settings import PATH, ForkSettings
 
-NO_MODEL, BY_CHOICE, PC_ONLY = "it compiles no model", f"{PATH} says so", "no device has this rule"
+NO_MODEL, BY_CHOICE = "it compiles no model", f"{PATH} says so"
+PC_ONLY, DEVICE_ONLY = "no device has this rule", "it compiles no model, and no PC has it"
+NO_NEWS = (NO_MODEL, BY_CHOICE, PC_ONLY, DEVICE_ONLY)  # reasons that a build does not repeat
 _ASSIGNMENT = re.compile(r"(?<![^\s(;])([A-Z][A-Z0-9_]*)=([\w:+]+)")
 
 
@@ -20,11 +22,22 @@ class Choice(NamedTuple):
 
 def named_flags(rule: HostRule) -> flags.Flags:
     """Enough to tell its device, wherever in its lines that is said."""
-    return {**rule.variables, **dict(_ASSIGNMENT.findall(" ".join(rule.lines)))}
+    return {**rule.flags, **dict(_ASSIGNMENT.findall(" ".join(rule.lines)))}
 
 
 def is_model(rule: HostRule) -> bool:
     return any(name.endswith(".pkl") for name in rule.outputs) or any(" DEV=" in f" {line}" for line in rule.lines)
+
+
+def one_sided(pcs: list[HostRule], devices: list[HostRule]) -> dict[str, str]:
+    """A model rule that only a PC has may well ask questions, or install its outputs elsewhere.
+
+    And a PC cannot build on what only a device's other rules make.
+    """
+    here, there = ({path for rule in rules for path in rule.paths} for rules in (pcs, devices))
+    models = {path for rule in (*pcs, *devices) if is_model(rule) or rule.text for path in rule.paths}
+    only_there = dict.fromkeys(there - here - models, DEVICE_ONLY)
+    return dict.fromkeys((here - there) & models, PC_ONLY) | only_there
 
 
 def choose(rules: list[HostRule], settings: ForkSettings, excluded: Mapping[str, str]) -> Choice:

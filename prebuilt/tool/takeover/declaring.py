@@ -23,7 +23,6 @@ from prebuilt.tool.takeover.settings import ForkSettings, RuleSettings
 
 DEVICE, PC, USB = "qcom", "cpu", "usbgpu"
 _GPU = "QCOM"
-_PATHS = ("PATH", "PYTHONPATH", "HOME")
 
 
 def for_the_gpu(rules: list[HostRule]) -> list[HostRule]:
@@ -39,8 +38,11 @@ def for_the_gpu(rules: list[HostRule]) -> list[HostRule]:
 
 
 def _compiles_kernels(rule: HostRule) -> bool:
-    is_metadata = all(name.endswith("_metadata.pkl") for name in rule.outputs)
-    return bool(flags.target(named_flags(rule))) or not (rule.text or is_metadata)
+    return not rule.text and (bool(flags.target(named_flags(rule))) or not _is_metadata(rule))
+
+
+def _is_metadata(rule: HostRule) -> bool:
+    return all(name.endswith("_metadata.pkl") for name in rule.outputs)
 
 
 def local_folder(rule: HostRule) -> str:
@@ -55,12 +57,12 @@ def node_at(env: Environment, path: str) -> Node:
 def declare(env: Environment, rule: HostRule, homes: Mapping[str, str], settings: ForkSettings) -> Rule:
     """`homes` says, for each output of the rule's reading, in which folder below its own it is kept."""
     home, chosen = homes[rule.paths[0]], settings.of(rule.paths)
-    rule = _with_flags(env, rule, chosen if home == DEVICE else RuleSettings(), home == DEVICE)
+    rule = _with_flags(rule, chosen.flags if home == DEVICE else "", home == DEVICE)
     lifted = actions.lift(env, actions.joined([actions.CommandStep(line) for line in rule.lines]).replace("$", "$$"))
-    given = _keywords(chosen, home == DEVICE) | {"tinygrad": False if rule.text else None}
+    given = keywords_for(rule, chosen, home == DEVICE) | {"tinygrad": False if rule.text else None}
     env, values = keywords.resolve(env, given, keywords.COMMAND)
-    values["flags"] = {name: value for name, value in rule.variables.items() if name not in _PATHS} | lifted.flags
-    variables = env["ENV"] | {name: rule.variables[name] for name in _PATHS if name in rule.variables}
+    values["flags"] = {**rule.flags, **lifted.flags}
+    variables = {**env["ENV"], **rule.search_paths}
     env = env.Override({"ENV": variables})
     if python_path := actions.lift(env, rule.lines[0].replace("$", "$$")).python_path:
         env = env.Override({"ENV": variables | {"PYTHONPATH": python_path}})
@@ -79,30 +81,33 @@ def declare(env: Environment, rule: HostRule, homes: Mapping[str, str], settings
     return made
 
 
-def _keywords(chosen: RuleSettings, is_committed: bool) -> keywords.Values:
-    given: keywords.Values = {"profile": None, "commit": is_committed, "chunk": False, "qualify": "replay"}
+def keywords_for(rule: HostRule, chosen: RuleSettings, is_committed: bool) -> keywords.Values:
+    """A setting that is shared by all rules passes over those that it cannot be meant for."""
+    given: keywords.Values = {"profile": None, "commit": is_committed, "qualify": "replay"}
+    if rule.text:
+        return given
     given |= {"ignore": chosen.ignore, "ignore_imports": chosen.ignore_imports}
-    if is_committed:
-        given |= {"qualify": chosen.qualify, "thresholds": chosen.thresholds}
-        paths = {"samples": chosen.samples, "work_groups": chosen.work_groups}
-        given |= {keyword: path and os.path.join("#", path) for keyword, path in paths.items()}
+    if is_committed and not _is_metadata(rule):
+        given["work_groups"] = chosen.work_groups and os.path.join("#", chosen.work_groups)
+        if any(".onnx" in text for text in (*rule.sources, *rule.lines)):
+            samples = chosen.samples and os.path.join("#", chosen.samples)
+            given |= {"qualify": chosen.qualify, "thresholds": chosen.thresholds, "samples": samples}
     return given
 
 
-def _with_flags(env: Environment, rule: HostRule, chosen: RuleSettings, is_committed: bool) -> HostRule:
-    """Its `variables` become those that are flags, and the paths. The fork's added flags win over its command's."""
+def _with_flags(rule: HostRule, added_flags: str, is_committed: bool) -> HostRule:
+    """With its device among its `flags`. Those that the fork's settings add win over its command's."""
     if rule.text:
         escaped = rule.text.replace("\\", "\\\\").replace("\n", "\\n")
-        return rule._replace(lines=[f"printf %b {shlex.quote(escaped)} > {STAGE}/{rule.outputs[0]}"], variables={})
-    inherited = {*os.environ.items(), *((name, str(value)) for name, value in env["ENV"].items())}
-    variables = {name: value for name, value in rule.variables.items() if (name, value) not in inherited}
-    if device := named_flags(rule).get("DEV") or (is_committed and _compiles_kernels(rule) and _GPU):
-        variables["DEV"] = device
-    added, lines = flags.parse(chosen.flags) if _compiles_kernels(rule) else {}, list(rule.lines)
+        return rule._replace(lines=[f"printf %b {shlex.quote(escaped)} > {STAGE}/{rule.outputs[0]}"])
+    if not _compiles_kernels(rule):
+        return rule
+    named, added, lines = named_flags(rule), flags.parse(added_flags), list(rule.lines)
+    device = named.get("DEV") or (_GPU if is_committed and not flags.target(named) else "")
     for name, value in added.items():
         said = f"{name}={shlex.quote(value)}".replace("\\", "\\\\")
         lines = [re.sub(rf"(?<![^\s(;]){name}=\S*", said, line) for line in lines]
-    return rule._replace(lines=lines, variables=variables | added)
+    return rule._replace(lines=lines, flags={**rule.flags, **({"DEV": device} if device else {}), **added})
 
 
 def _input(env: Environment, path: str, homes: Mapping[str, str]) -> Node:

@@ -10,15 +10,16 @@ from SCons.Node.Python import Value
 from SCons.Subst import escape_list
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.records import tinygrad_tree
+from prebuilt.records import flags, tinygrad_tree
 from prebuilt.storage import files
-from prebuilt.tool import depends, sources
+from prebuilt.tool import actions, command_line, depends, sources
 from prebuilt.tool.run import Run
 from prebuilt.tool.scons import Argument, Environment, Node
 from prebuilt.tool.takeover.recording import CommandCall, Recording
 from prebuilt.tool.takeover.rehearsal import Rehearsal, name_of
 from prebuilt.tool.takeover.sandbox import Sandbox
 
+_SEARCH_PATHS = {"PATH", "PYTHONPATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"}
 _MAY_NAME_SOURCES = re.compile(r"\$(?!\{?(PYTHONPATH|TARGET)\b)")
 
 
@@ -30,7 +31,8 @@ class HostRule(NamedTuple):
     chunked: tuple[str, ...] = ()
     lines: Sequence[str] = ()  # as the shell would get them
     text: str = ""  # what its Python step writes
-    variables: Mapping[str, str] = {}  # its ENV
+    flags: Mapping[str, str] = {}  # those that its ENV gives it
+    search_paths: Mapping[str, str] = {}  # of its ENV too
     sources: Sequence[str] = ()  # absolute and whole, without tinygrad's files
     values: Sequence[str] = ()
     prerequisites: Sequence[str] = ()
@@ -51,8 +53,8 @@ def real_name(path: str) -> str:
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
-def describe(recording: Recording, sandbox: Sandbox) -> list[HostRule]:
-    """One for each call."""
+def describe(recording: Recording, sandbox: Sandbox, exported: Environment) -> list[HostRule]:
+    """One for each call. `exported` is the Environment as the SConscript was given it."""
     rules = []
     for call in recording.calls:
         paths = [getattr(node, "abspath", os.sep) for node in call.targets]
@@ -61,7 +63,8 @@ def describe(recording: Recording, sandbox: Sandbox) -> list[HostRule]:
         try:
             rule = _with_sources(rule, call)
             _require_plain(call, recording)
-            rules.append(_with_steps(rule, call, sandbox))
+            rule = _with_steps(rule, call, sandbox)
+            rules.append(_with_variables(rule, call.env.Override(call.keywords), exported) if rule.lines else rule)
         except PrebuiltError as error:
             rules.append(rule._replace(fault=error.cause))
     return rules
@@ -111,8 +114,7 @@ def _with_steps(rule: HostRule, call: CommandCall, sandbox: Sandbox) -> HostRule
         else:
             lines += _shell_lines(env, step, call)
     chunked = tuple(name for name in rule.outputs if name + files.MANIFEST in [node.name for node in call.targets])
-    variables = {name: os.pathsep.join(map(str, env.Flatten(value))) for name, value in env["ENV"].items()}
-    rule = rule._replace(chunked=chunked, lines=lines, variables=variables)
+    rule = rule._replace(chunked=chunked, lines=lines)
     if lines and not functions:
         return rule
     if not functions:
@@ -125,6 +127,27 @@ def _with_steps(rule: HostRule, call: CommandCall, sandbox: Sandbox) -> HostRule
         raise PrebuiltError(f"no record can pin its Python step {name_of(functions[0])}")
     values = [each for each in env.Flatten(call.source) if isinstance(each, Value)]
     return rule._replace(text=rehearsal.text_written(values), values=())
+
+
+def _with_variables(rule: HostRule, env: Environment, exported: Environment) -> HostRule:
+    """A compile gets no variable that its record lacks. So what the fork sets becomes a flag, unless it is a place."""
+    variables, given = _variables(env), _variables(exported)
+    is_whole_shell = os.environ.keys() <= variables.keys()
+    said = {}
+    for name, value in variables.items():
+        is_own = value != given.get(name)
+        is_passed_on = value == os.environ.get(name) and (is_whole_shell or not is_own)
+        if value and name not in _SEARCH_PATHS and not is_passed_on and (is_own or os.sep not in value):
+            said[name] = value
+    leading = [actions.lift(env, line.replace("$", "$$")).flags for line in rule.lines]
+    for name, value in (pair for each in (flags.parse(said), *leading) for pair in each.items()):
+        if set(value) & set("$`~") or command_line.portable(env, value) != value:
+            raise PrebuiltError(f"its flag {name} differs between machines")
+    return rule._replace(flags=said, search_paths={name: variables[name] for name in _SEARCH_PATHS & variables.keys()})
+
+
+def _variables(env: Environment) -> dict[str, str]:
+    return {name: os.pathsep.join(map(str, env.Flatten(value))) for name, value in env["ENV"].items()}
 
 
 def _steps(env: Environment, action: Argument) -> Iterator[Any]:

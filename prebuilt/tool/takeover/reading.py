@@ -33,12 +33,9 @@ class Takeover:
         theirs = [] if self.is_device else self._read_as_a_device(read)
         recording = Recording()
         result = recording.read(lambda: read({}))
-        ours = sandbox.run(lambda inside: describe(recording, inside))
+        ours = sandbox.run(lambda inside: describe(recording, inside, self.env))
         settled, excluded = self._keep_in_place(ours if self.is_device else theirs, ours)
-        if not self.is_device:  # such a rule may well ask questions, or install its outputs elsewhere
-            shared = {path for rule in theirs for path in rule.paths}
-            paths = (path for rule in ours if choosing.is_model(rule) for path in rule.paths)
-            excluded = {path: choosing.PC_ONLY for path in paths if path not in shared} | excluded
+        excluded = ({} if self.is_device else choosing.one_sided(ours, theirs)) | excluded
         here = choosing.choose([rule for rule in ours if not settled & set(rule.paths)], self.settings, excluded)
         there = choosing.choose([rule for rule in theirs if not settled & set(rule.paths)], self.settings, here.left)
         for call, rule in zip(recording.calls, ours, strict=True):
@@ -66,7 +63,7 @@ class Takeover:
 
                 pretence.begin(inside, self.env.fs.Top.abspath, self.text, with_markers)
                 (recording := Recording()).read(lambda: read({"arch": finding.device_arch(self.run.root)}))
-                return describe(recording, inside)
+                return describe(recording, inside, self.env)
 
             try:
                 return sandbox.run(attempt)
@@ -115,7 +112,7 @@ class Takeover:
         folder = os.path.realpath(os.path.join(self.run.root, os.path.dirname(self.name)))
         if LIST not in map(str, SCons.Script.COMMAND_LINE_TARGETS):
             for path, reason in left.items():
-                if reason not in (choosing.NO_MODEL, choosing.BY_CHOICE, choosing.PC_ONLY):
+                if reason not in choosing.NO_NEWS:
                     self.run.console.say(f"{os.path.relpath(path, self.run.root)} is left to SCons: {reason}")
             return
         fates = {path: "taken, for this machine only" for rule in local for path in rule.paths}

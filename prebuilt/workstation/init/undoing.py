@@ -34,7 +34,8 @@ def undo(host: Host) -> Iterator[str]:
     if own_files.is_vendored(host.root):
         shutil.rmtree(host.root / own_files.VENDORED)
         yield f"removed {own_files.VENDORED}"
-    for folder in (host.site / "site_tools", host.site):
+    unbuilt = (path.with_name("models") / home for path in host.to_take_over for home in ("qcom", "cpu"))
+    for folder in (*unbuilt, host.site / "site_tools", host.site):
         with contextlib.suppress(OSError):
             if set(os.listdir(folder)) <= {"__pycache__"}:
                 shutil.rmtree(folder)
