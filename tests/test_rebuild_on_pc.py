@@ -129,6 +129,23 @@ def test_a_script_is_rebuilt_too(tree):
 
 
 @pytest.mark.slow
+def test_a_rule_that_is_taken_over_is_rebuilt_too(tree):
+    tree.real_tinygrad()
+    script = WARP.replace("sys.argv[1]", "'models/w.pkl'")
+    tree.write("warp.py", script)
+    (tree / "models/qcom").mkdir(parents=True)
+    tree.write("on_device.py", WARP)
+    on_device(tree, tree / "on_device.py", tree / "models/qcom/w.pkl")
+    rule = f"env.Command('models/w.pkl', 'warp.py', '{flags.PROFILES['qcom']} python3 $SOURCE')"
+    tree.write("SConscript", f"Import('env', 'arch')\nif arch == 'larch64':\n  {rule}")
+    tree.write("SConstruct", "env, arch = Environment(tools=[]), 'x86_64'\nSConscript('SConscript', 'env arch')")
+    tree.prebuilt("init", "--write", "--no-vendor")
+    tree.scons("--prebuilt-adopt")
+    tree.write("warp.py", f"{script}# a comment\n")
+    assert tree.compiled(ON) == ["qcom/w"] and "kernels_from" in tree.checks("models/qcom")["w"]["prebuilt"]["built"]
+
+
+@pytest.mark.slow
 def test_a_kernel_with_an_unknown_instruction_runs_as_a_twin_and_is_named(new_tree):
     tree, name = from_device(new_tree, "UNKNOWN=1"), "r_17_4_3_3_4"
     assert name in tree.scons("--prebuilt-adopt")
