@@ -134,6 +134,15 @@ def test_a_gate_holds_and_costs_no_pickle(tree):
     assert sorted(tree.checks(QCOM)) == ["always", "gated"]
 
 
+def test_a_rule_that_waits_for_its_onnx_file_keeps_its_pickle_without_it(tree):
+    switched(tree, "rule('always')\nif File('extra.onnx').exists():\n  rule('gated', sources=['extra.onnx'])")
+    model = tree.write(f"{MODELD}/extra.onnx", "weights")
+    tree.scons(**HAS_GPU)
+    model.unlink()
+    tree.scons()
+    assert sorted(tree.checks(QCOM)) == ["always", "gated"]
+
+
 @pytest.mark.parametrize(
     ("declared", "reason"),
     [

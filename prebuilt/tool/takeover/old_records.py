@@ -29,6 +29,31 @@ def recorded_in_place(run: Run, rules: list[HostRule]) -> Iterator[tuple[str, Mo
 def _stays(record: AnyRecord) -> bool:
     if isinstance(record, LegacyRecord):
         return True
+    return not record.layout.placement.selected_in and isinstance(kinds.spec_of(record.recipe), ModelSpec)
+
+
+def declare(env: Environment, folder: str, name: str, taken: list[HostRule], settings: ForkSettings) -> bool:
+    """As one PrebuiltModel, which such a record fits. False unless that runs just what the device's rules do."""
+    root, onnx = Run.of(env).root, os.path.join(folder, f"{name}.onnx")
+    pickle, metadata = (
+        os.path.join(folder, output) for output in (ModelSpec.named(name).pickle, f"{name}_metadata.pkl")
+    )
+    compiler, script = os.path.join(root, tinygrad_tree.CHECKOUT, COMPILE3), standard_script(folder)
+    expected = {pickle: [compiler, onnx, pickle], metadata: [script, onnx]}
+    rules = {rule.paths[0]: rule for rule in taken if rule.paths in ([pickle], [metadata])}
+    lifted = {path: actions.lift(env, " && ".join(rule.lines).replace("$", "$$")) for path, rule in rules.items()}
+    if pickle not in rules or any(_arguments(root, lifted[path].line) != expected[path] for path in rules):
+        return False
+    chosen = settings.of([pickle])
+    env.PrebuiltModel(
+        node_at(env, onnx),
+        compiler=node_at(env, compiler),
+        metadata_script=node_at(env, script),
+        flags=flags.spell({**rules[pickle].flags, **lifted[pickle].flags, **flags.parse(chosen.flags)}),
+        chunk=bool(rules[pickle].chunked),
+        **keywords_for(rules[pickle], chosen, is_committed=True),
+    )
+    return True
 
 
 def _arguments(root: str, line: str) -> list[str]:

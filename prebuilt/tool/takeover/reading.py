@@ -104,8 +104,7 @@ class Takeover:
             tidying.bring_along(env, selections[-1], self.name)
             # A device may declare less than is committed for all devices.
             homes = [home for home, rules in ((DEVICE, first), (PC, second)) if rules and not self.is_device]
-            if not tidying.may_be_gated(self.text):
-                tidying.remove_undeclared(env, selections[-1], homes, there.left)
+            tidying.remove_undeclared(env, selections[-1], homes, there.left, self.text)
         return selections
 
     def _tell(self, committed: list[HostRule], local: list[HostRule], left: dict[str, str], settled: set[str]) -> None:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Collection
 
 from prebuilt.errors import PrebuiltError, explain
 from prebuilt.install import git_files
+from prebuilt.records import recipe
+from prebuilt.records.recipe import Role
 from prebuilt.records.record import Record
+from prebuilt.storage import files
 from prebuilt.tool.run import Run, failure
 from prebuilt.tool.scons import Environment, Failure, Nodes
 from prebuilt.tool.select import Selection
@@ -18,11 +21,15 @@ def tell_git(target: Nodes, source: Nodes, env: Environment) -> None:
         git_files.add(target[0].dir.abspath)
 
 
-def may_be_gated(text: str) -> bool:
-    """Whether a variable that is set here may hide some of the SConscript's rules."""
+def _asks_for_a_set_variable(text: str) -> bool:
     asking = (line for line in text.splitlines() if "environ" in line or "getenv" in line)
     names = {name for line in asking for name in re.findall(r"""["'](\w+)["']""", line)}
     return bool((names - {"PATH", "PYTHONPATH", "HOME"}) & os.environ.keys())
+
+
+def _names_an_absent_model(text: str, root: str, record: Record) -> bool:
+    absent = (name for name in recipe.inputs(record.recipe, Role.ONNX) if not files.exists(os.path.join(root, name)))
+    return any(os.path.basename(name).removesuffix(".onnx") in text for name in absent)
 
 
 def bring_along(env: Environment, selection: Selection, sconscript: str) -> None:
@@ -61,8 +68,13 @@ def _step(env: Environment, selection: Selection, change: Callable[[], None]) ->
     return env.AlwaysBuild(env.Alias(f"prebuilt-{change.__name__}-{selection.name}", [], env.Action(act, None)))
 
 
-def remove_undeclared(env: Environment, selection: Selection, homes: list[str], left: Collection[str]) -> None:
-    """Arranges it, for the folders `homes`. The build of a rule that is only left to SCons stays."""
+def remove_undeclared(
+    env: Environment, selection: Selection, homes: list[str], left: Collection[str], text: str
+) -> None:
+    """Arranges it, for the folders `homes`. `text` is the SConscript's.
+
+    A build stays if its rule is only left to SCons, or may only be behind a gate that is shut here.
+    """
     run = selection.run
 
     def undeclared() -> list[tuple[str, Record]]:
@@ -72,7 +84,7 @@ def remove_undeclared(env: Environment, selection: Selection, homes: list[str], 
             for folder in folders
             for name in run.record_names(folder)
             if (folder, name) not in run.rules and (record := run.record(folder, name))
-            if record.layout.placement.selected_in
+            if record.layout.placement.selected_in and not _names_an_absent_model(text, run.root, record)
             if not any(os.path.join(selection.folder, output) in left for output in record.outputs)
         ]
 
@@ -80,7 +92,7 @@ def remove_undeclared(env: Environment, selection: Selection, homes: list[str], 
         for folder, record in undeclared():  # again, now that every SConscript is read
             _remove(selection, folder, record)
 
-    if run.option("mode") != "frozen" and undeclared():
+    if run.option("mode") != "frozen" and undeclared() and not _asks_for_a_set_variable(text):
         step = _step(env, selection, remove)
         env.Requires(step, [rule.nodes for rule in selection.rules])
         env.Requires(selection.nodes, step)
