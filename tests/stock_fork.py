@@ -19,7 +19,7 @@ SConscript(Glob('*/SConscript') + Glob('*/*/SConscript') + Glob('*/*/*/SConscrip
 """
 # compile.py OUTPUT [ARGUMENT]... The pickle says how it was called. The OUTPUT `fixed` stands for models/fixed.pkl.
 COMPILE = """
-import os, pathlib, pickle, sys
+import os, pathlib, pickle, sys, time
 models = pathlib.Path(__file__).with_name("models")
 output = models / "fixed.pkl" if sys.argv[1] == "fixed" else pathlib.Path(sys.argv[1])
 made = {name: os.environ[name] for name in ("DEV", "FAST") if name in os.environ} | {"arguments": sys.argv[2:]}
@@ -28,6 +28,9 @@ if "--read" in sys.argv:
 output.write_bytes(pickle.dumps(made))
 with open(os.path.join(os.environ["HOME"], "runs"), "a") as runs:
     runs.write(output.name + "\\n")
+if os.path.exists(os.path.expanduser("~/hang")):
+    os.rename(os.path.expanduser("~/hang"), os.path.expanduser("~/hanging"))
+    time.sleep(60)
 sys.exit("it failed" if os.path.exists(os.path.expanduser("~/fail")) else 0)
 """
 HEADER = """

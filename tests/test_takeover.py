@@ -2,7 +2,7 @@
 
 import pytest
 from stock_fork import HAS_GPU, MODELD, MODELS, SCONSCRIPT, SCONSTRUCT, made, set_up, switch, write_rules
-from workspace import AS_A_DEVICE
+from workspace import AS_A_DEVICE, wait_for
 
 QCOM, SETTINGS = f"{MODELS}/qcom", "site_scons/prebuilt.toml"
 EVERY_FORM = """
@@ -83,6 +83,15 @@ def test_a_device_build_reads_the_devices_inputs_while_the_pcs_are_selected(fork
 def test_a_script_that_fails_at_its_own_path_harms_neither_build(fork):
     (fork.home / "fail").touch()
     assert "it failed" in fork.refused("--prebuilt=force", f"{QCOM}/fixed.pkl", **HAS_GPU)
+
+
+def test_a_kill_while_a_script_writes_at_its_own_path_is_mended(fork):
+    expected = results(fork), results(fork, QCOM)
+    (fork.home / "hang").touch()
+    with fork.start_scons("--prebuilt=force", f"{QCOM}/fixed.pkl", **HAS_GPU) as process:
+        wait_for((fork.home / "hanging").exists)
+        process.kill()
+    assert fork.compiled() == [] and (results(fork), results(fork, QCOM)) == expected
 
 
 def test_a_merge_that_changes_a_device_flag_is_named_on_a_pc(fork):
