@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection
 
 from prebuilt.console import Console
-from prebuilt.install import stage
+from prebuilt.install import git_files, stage
 from prebuilt.records import check_file
 from prebuilt.records.record import AnyRecord, Record
 from prebuilt.storage import files, gitignore, links
@@ -55,8 +55,9 @@ def remove(record: AnyRecord, folder: str, console: Console, kept: Collection[st
     """Copies of its files stay in the cache. Those `kept` are now another record's."""
     with stage.held(folder, record.name, console.pause) as staged:
         staged.remove(kept)
+    if is_last := not os.path.exists(os.path.join(folder, check_file.NAME)):
+        git_files.remove(folder)
     if isinstance(record, Record) and record.layout.placement.local:
-        is_last = not os.path.exists(os.path.join(folder, check_file.NAME))
         names = [name for name in record.pinned_files if name not in kept]
         gitignore.let_in(folder, [*names, check_file.NAME] if is_last else names)
     with contextlib.suppress(OSError):  # something else is in it

@@ -19,7 +19,7 @@ def lent(job: Job) -> Iterator[None]:
     inputs = {os.path.basename(name): declaration.path(name) for name in siblings(declaration)}
     names = [*declaration.outputs, *inputs]
     with stage.held(folder, _TURN, job.console.pause) as turn:
-        (turn.path / events.LOG).symlink_to(job.stage.path / events.LOG)
+        os.link(job.stage.path / events.LOG, turn.path / events.LOG)  # after a kill, it tells who wrote a file here
         with _links_set_aside(folder, names), turn.guarding(names, True, declaration.root, job.console.warn):
             try:
                 for form in (form for path in inputs.values() for form in files.forms(path)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from prebuilt.errors import UsageError
 from prebuilt.install import git_files
-from prebuilt.records import flags
+from prebuilt.records import check_file, flags
 from prebuilt.storage import documents, durable, git
 from prebuilt.tool.takeover import finding, settings
 from prebuilt.workstation.init import own_files
@@ -62,6 +62,10 @@ def switch(host: Host, added_flags: str | None) -> Iterator[str]:
         yield own_files.write(host.root, host.site / SITE_INIT, own_files.template("site_init"))
     if host.check_script and (models := host.check_script.with_name("models")).is_dir():
         yield own_files.write(host.root, models / ".gitattributes", git_files.TEXTS[".gitattributes"])
+        kept = (output for record in check_file.in_folder(models).records() for output in record.outputs)
+        if not (models / ".gitignore").exists():  # the rest of that folder is this machine's
+            lines = (f"!/{name}*\n" for name in (check_file.NAME, *kept))
+            yield own_files.write(host.root, models / ".gitignore", "".join(lines))
 
 
 def with_flags(text: str, spelled: str) -> str:

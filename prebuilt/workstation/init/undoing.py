@@ -24,7 +24,10 @@ def undo(host: Host) -> Iterator[str]:
     written = [switching.SITE_INIT, switching.ALONE, switching.TOOL, *switching.FOR_VENDORED]
     paths = [host.site / name for name in written]
     if script := host.check_script:
-        paths += [script.with_name(f"{script.name}.new"), script.with_name("models") / ".gitattributes"]
+        paths += [
+            script.with_name(f"{script.name}.new"),
+            *(script.with_name("models") / name for name in git_files.TEXTS),
+        ]
     for path in filter(Path.exists, paths):
         yield _removed(host, path) if own_files.is_as_written(path) else f"kept {host.name(path)}, which is yours"
     if (path := host.root / settings.PATH).exists():
@@ -62,9 +65,7 @@ def _remove_builds(host: Host) -> Iterator[str]:
             if record.layout.placement.local:
                 relocate.remove(record, folder, Console())
                 yield f"removed {host.name(Path(folder, record.name))}, a build for this machine only"
-        for name, text in git_files.TEXTS.items():
-            if finding.text_of(path := Path(folder, name)) == text:
-                yield _removed(host, path)
+        git_files.remove(folder)
         if os.path.exists(os.path.join(parent, gitignore.NAME)):
             gitignore.take_back(parent)
 
