@@ -95,7 +95,7 @@ def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
     left = [path for path in (tree / modeld / "models").iterdir() if not path.name.startswith(".")]
     assert len(left) == 8 and not any(path.is_symlink() or path.is_dir() or "onnx" in path.name for path in left)
     assert '"DEV": "QCOM"' in (tree / modeld / "models/tg_input_devices.json").read_text()
-    assert tree.prebuilt("verify").count("OK, packaged") == 2
+    assert tree.prebuilt("verify").count("OK, packaged") == 3
 
 
 def merge_a_change_of_upstreams(fork, sconscript):
