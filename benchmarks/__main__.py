@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", help=f"of {', '.join(known)}; compiles means {', '.join(COMPILES)}")
     parser.add_argument("--rounds", type=int, help="how many runs each median is taken of")
     parser.add_argument("--model", type=existing, help="an ONNX file to compile")
-    parser.add_argument("--script", type=existing, help="the host's script, which is called with ONNX PICKLE")
+    parser.add_argument("--script", type=existing, help="the fork's script, which is called with ONNX PICKLE")
     parser.add_argument("--tinygrad", type=package, help="a checkout of tinygrad")
     given = {name: value for name, value in vars(parser.parse_args()).items() if value}
     chosen = set(given.pop("groups", known))

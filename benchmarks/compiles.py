@@ -1,4 +1,4 @@
-"""Whole builds of one model, each against the host's script run alone on the CPU."""
+"""Whole builds of one model, each against the fork's script run alone on the CPU."""
 
 import importlib.util
 import itertools
@@ -30,9 +30,9 @@ class Route(NamedTuple):
 
 
 ROUTES = {
-    "script": Route("a host's script", f"env.PrebuiltModel('{MODEL}', compiler='compile.py')", 1.15, 2),
+    "script": Route("a fork's script", f"env.PrebuiltModel('{MODEL}', compiler='compile.py')", 1.15, 2),
     "command": Route(
-        "a host's script as a command",
+        "a fork's script as a command",
         f"env.PrebuiltCommand('{PICKLE}', ['compile.py', '{MODEL}'], 'python3 ${{SOURCES.abspath}} $TARGET')",
         1.15,
         2,

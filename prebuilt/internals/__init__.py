@@ -17,6 +17,7 @@ _SIGNS = (
     *(AssertionError, AttributeError, ImportError, LookupError, NameError, NotImplementedError),
     *(StopIteration, TypeError, ValueError),
 )
+_homes: dict[str, ModuleType] = {}  # where each name was found, since some are asked for at every node of a graph
 
 
 @contextlib.contextmanager
@@ -41,8 +42,11 @@ def modules() -> list[ModuleType]:
 
 def find(name: str) -> Any:
     """A function or class of tinygrad's, in whichever imported module it lives today; None if none has it."""
-    found = (vars(module).get(name) for module in modules())
-    return next((each for each in found if callable(each)), None)
+    if name not in _homes:
+        if not (home := next((module for module in modules() if callable(vars(module).get(name))), None)):
+            return None
+        _homes[name] = home
+    return vars(_homes[name]).get(name)
 
 
 def require(*names: str) -> Any:
