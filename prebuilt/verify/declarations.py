@@ -6,6 +6,7 @@ from prebuilt import kinds
 from prebuilt.inputs import old_signature
 from prebuilt.inputs.declaration import Declaration, as_recorded, find_root, name_in_tree, tinygrad_settings
 from prebuilt.kinds.model import ModelSpec
+from prebuilt.protocol import is_release
 from prebuilt.records import flags, recipe, tinygrad_tree
 from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.record import AnyRecord, LegacyRecord
@@ -21,7 +22,7 @@ def from_record(folder: str, record: AnyRecord) -> Declaration:
         return _from_legacy_record(os.path.realpath(folder), record)
     declaration = as_recorded(folder, record)
     is_lost = declaration.tinygrad and not os.path.isdir(declaration.tinygrad)
-    if is_lost and (root := find_root(declaration.folder)):
+    if is_lost and not is_release(declaration.root) and (root := find_root(declaration.folder)):
         from prebuilt.verify.moved import followed
 
         declaration = as_recorded(folder, record := followed(record, declaration.folder, root))
