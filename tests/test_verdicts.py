@@ -48,7 +48,7 @@ def test_a_damaged_output_is_made_again(scripted, content, reason):
     good = scripted.state()
     (scripted / "models/warp.pkl").unlink() if content is None else scripted.write("models/warp.pkl", content)
     assert f"DAMAGED\n  warp.pkl is {reason}" in scripted.prebuilt("verify", status=1)
-    assert scripted.compiled() == ["warp"]
+    assert scripted.compiled() == ["warp, fetched"]
     assert scripted.state() == good
 
 
@@ -128,6 +128,7 @@ def test_native_code_for_another_cpu_is_rebuilt_here_and_noted_by_verify(scripte
     checks["warp"]["prebuilt"]["built"]["cpu"]["features"] += " avx4096"
     scripted.write_checks(checks)
     assert "OK\n  it was built on a CPU with avx4096" in scripted.prebuilt("verify")
+    shutil.rmtree(scripted.home / "cache/store")  # which holds this CPU's build
     assert scripted.compiled() == ["warp"]
 
 
