@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TextIO
 
 from prebuilt.errors import PrebuiltError
@@ -25,7 +26,7 @@ class Console:
         self._phases: dict[str, str] = {}
         self._started: dict[str, float] = {}
         self._printed: dict[str, float] = {}
-        self._advised: set[str] = set()
+        self._told: set[str] = set()
 
     def say(self, text: str) -> None:
         if not self.quiet:
@@ -36,10 +37,16 @@ class Console:
 
     def advise(self, text: str) -> None:
         """What follows a warning, unless it has followed an earlier one."""
+        self._once(self.warn, text)
+
+    def say_once(self, text: str) -> None:
+        self._once(self.say, text)
+
+    def _once(self, tell: Callable[[str], None], text: str) -> None:
         with self._lock:
-            if text not in self._advised:
-                self._advised.add(text)
-                self.warn(text)
+            if text not in self._told:
+                self._told.add(text)
+                tell(text)
 
     def _write(self, stream: TextIO, text: str) -> None:
         with self._lock:

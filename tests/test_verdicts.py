@@ -117,7 +117,7 @@ def test_a_pc_build_never_replaces_a_device_pickle_unasked(for_qcom, record, pro
         for_qcom.write_checks({"warp": {"outputs": for_qcom.checks()["warp"]["outputs"], "signature": "0" * 64}})
     elif record == "none":
         (for_qcom / "models/prebuilt_check.json").unlink()
-    assert f"out_dir='models/{profile}'" in for_qcom.refused("prebuilt", f"profile={profile}", "--prebuilt=force")
+    assert f"its targets in models/{profile}," in for_qcom.refused("prebuilt", f"profile={profile}", "--prebuilt=force")
     for_qcom.scons("profile=cpu", "--prebuilt-replace")
     assert pickle.loads((for_qcom / "models/warp.pkl").read_bytes())["device"] == "CPU"
 

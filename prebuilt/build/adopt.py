@@ -3,7 +3,7 @@
 import os
 
 from prebuilt import kinds, machine
-from prebuilt.build import pinning, stood_in
+from prebuilt.build import pinning, provenance, stood_in
 from prebuilt.build.executor import with_misfits
 from prebuilt.console import Console, Interrupted
 from prebuilt.errors import PrebuiltError
@@ -14,7 +14,6 @@ from prebuilt.install import stage
 from prebuilt.jobs import load_check
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.job import Invocation, Job
-from prebuilt.jobs.tasks import adreno
 from prebuilt.kinds import Pinned
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.records import check_file, flags, recipe, verdict
@@ -43,7 +42,8 @@ def adopt(declaration: Declaration, known: Digests, console: Console) -> None:
                 found = assess(without_source(declaration, declaration.outputs), Snapshot(known))
             record = _record_as_it_is(found, known)
             job = Job(_for_its_device(declaration, record), record.recipe, found.package, staged, console, Invocation())
-            record = record._replace(observed=pinning.pin_dependencies(job, known))
+            built = record.built._replace(tinygrad_commit=provenance.tinygrad_commit(job))
+            record = record._replace(observed=pinning.pin_dependencies(job, known), built=built)
             if isinstance(spec := kinds.spec_of(record.recipe), ModelSpec) and not record.built.not_run:
                 record = record._replace(built=_run_against_onnx(job, spec, found, record.built))
         except PrebuiltError as error:
@@ -156,9 +156,8 @@ def _run_against_onnx(job: Job, spec: ModelSpec, found: Assessment, built: Built
     except (ChildFailed, Interrupted):
         raise
     except PrebuiltError as error:
-        for run in adreno.noted(job.stage.path):
-            if run.how is adreno.How.IMPOSSIBLE:
-                return built._replace(not_run=f"its kernel {run.kernel} needs a device: {run.why}")
+        if reason := stood_in.beyond_a_pc(job):
+            return built._replace(not_run=reason)
         raise PrebuiltError(
             f"it does not compute what {job.declaration.onnx} does: {error.cause}",
             "it may be made from other weights, so compile it with scons",

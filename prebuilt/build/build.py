@@ -5,15 +5,16 @@ import enum
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prebuilt import machine
-from prebuilt.build import candidates, installing, pinning, provenance
-from prebuilt.build.executor import Executor
+from prebuilt.build import candidates, installing, pinning, provenance, stood_in
+from prebuilt.build.places import Venue
+from prebuilt.build.stood_in import NeedsDevice
 from prebuilt.build.store import GivenUp, Miss, Store, local_store
 from prebuilt.build.watch import Watch
-from prebuilt.console import Console
+from prebuilt.console import Console, Interrupted
 from prebuilt.errors import UNTOUCHED, PrebuiltError, explain
 from prebuilt.inputs.declaration import Declaration
 from prebuilt.inputs.observed import as_ignored
@@ -30,7 +31,7 @@ from prebuilt.records.record import AnyRecord, ReceiptKind, Record
 from prebuilt.records.verdict import State
 from prebuilt.storage import cache, digests
 from prebuilt.storage.digests import Digests
-from prebuilt.verify import obstacles
+from prebuilt.verify import bumps, cures, obstacles
 from prebuilt.verify.assess import Assessment, assess
 from prebuilt.verify.declarations import signature
 
@@ -42,7 +43,7 @@ class Mode(enum.StrEnum):
 
 
 class Options(NamedTuple):
-    executor: Executor
+    venues: Sequence[Venue] = (Venue(),)  # tried in this order
     mode: Mode = Mode.AUTO
     replace: bool = False
     strict: bool = False  # fail, instead of warning, when the GPU is missing or the pickle is for another device
@@ -52,6 +53,8 @@ class Options(NamedTuple):
     shares_key: bool = False  # whether another rule of this run has the same recipe
     when: Callable[[], object] | None = None  # whether the hardware is ready
     runs_here: bool = True  # False for a build that PrebuiltSelect passed over
+    scons: str = "scons"  # how advice spells the command
+    leave_for_device: Callable[[str, str], None] = lambda label, reason: None
 
 
 class _Origin(enum.StrEnum):
@@ -70,6 +73,10 @@ class _Excused(PrebuiltError):
         return f"{self.cause}\n{self.cure}".rstrip()
 
 
+class _PassedOn(PrebuiltError):
+    """This place cannot make it, and there is another."""
+
+
 class Build:
     def __init__(
         self, declaration: Declaration, spec: Spec, options: Options, known: Digests, console: Console
@@ -78,6 +85,7 @@ class Build:
         self.known, self.console = known, console
         self.name, self.forced = declaration.label, options.mode is Mode.FORCE
         self.may_have_written = False
+        self.venue = options.venues[0]
 
     def run(self, found: Assessment | None = None) -> None:
         """`found` saves a look at the tree, where the caller has just taken one."""
@@ -104,10 +112,15 @@ class Build:
         if not is_being_built and self._reuses(found or self._assess()):
             return False
         limit = cache.limit()  # a bad setting stops the build before it starts
-        with self._stage() as staged:
-            if self._reuses(found := self._assess()):  # the build that we waited for may have made it
-                return False
-            self._make(found, staged)
+        for self.venue in self.options.venues:
+            try:
+                with self._stage() as staged:
+                    if self._reuses(found := self._assess()):  # the build that we waited for may have made it
+                        return False
+                    self._make(found, staged)
+                break
+            except _PassedOn as reason:
+                self.console.say(f"{self.name}: not on {self.venue.name}: {reason}")
         with contextlib.suppress(OSError):
             cache.evict(cache.writable_folder(), limit)
         return True
@@ -133,8 +146,9 @@ class Build:
         if judged.ok and not self.forced:
             self.console.say(found.reuse_line())
             return True
+        self.console.say_once(bumps.headline(found))
         if self.options.mode is Mode.FROZEN:
-            raise self._cannot(found, "--prebuilt=frozen changes nothing; run scons without it, and commit")
+            raise self._cannot(found, f"--prebuilt=frozen changes nothing\n{cures.cure(found, self.options.scons)}".strip())
         needs_inputs = self.forced or not judged.has_good_bytes
         if fault := obstacles.outputs_in_lfs(found) or (needs_inputs and obstacles.unreadable_input(found)):
             raise PrebuiltError(f"{self.name} cannot be built: {fault}\n{UNTOUCHED}")
@@ -147,7 +161,8 @@ class Build:
         return False
 
     def _why(self, found: Assessment) -> str:
-        return f"{self.name} is {'to be compiled again, by force' if found.verdict.ok else found.verdict.summary()}"
+        state = "to be compiled again, by force" if found.verdict.ok else bumps.in_brief(found).summary()
+        return f"{self.name} is {state}"
 
     def _cannot(self, found: Assessment, obstacle: str) -> PrebuiltError:
         return PrebuiltError(f"{self._why(found)}\n{obstacle}\n{UNTOUCHED}")
@@ -170,7 +185,7 @@ class Build:
     def _obtain(self, found: Assessment, staged: Stage, watch: Watch) -> tuple[_Origin, AnyRecord]:
         """Puts good outputs in the stage, in the cheapest way that is allowed."""
         if not self.forced and found.verdict.has_good_bytes:
-            self.console.say(self._why(found))
+            self.console.say_once(self._why(found))
             origin = _Origin.MENDED if found.verdict.state is State.UNTIDY else _Origin.QUALIFIED
             return origin, installing.restage(found, staged)
         if not self.forced and (fetched := self._fetch(found, staged)):
@@ -198,8 +213,8 @@ class Build:
         with self._job(found, found.facts.recipe, staged) as job:
             if obstacle := obstacles.inputs_in_lfs(found):
                 raise PrebuiltError(obstacle)
-            self.console.say(self._why(found))
-            built = self.options.executor.compile(job, self.spec)
+            self.console.say_once(self._why(found))
+            built = self.venue.executor.compile(job, self.spec)
             observed = pinning.pin(job, self.known)
             built = provenance.with_origins(built, job, observed)
         outputs = {name: digests.of_bytes([staged.out / name]) for name in self.declaration.outputs}
@@ -220,7 +235,7 @@ class Build:
         if not asked or ReceiptKind.AGREEMENT not in faults:
             return record
         with self._job(found, record.recipe if isinstance(record, Record) else found.facts.recipe, staged) as job:
-            trial = qualifying.trial_of(job, record, staged.out, asked, self.options.executor.measure)
+            trial = qualifying.trial_of(job, record, staged.out, asked, self.venue.executor.measure)
             receipt, _ = trial.agreement()
             agreement.require(receipt.comparison)
             return trial.stage(receipt, staged.out)
@@ -228,13 +243,27 @@ class Build:
     @contextlib.contextmanager
     def _job(self, found: Assessment, made_from: Recipe, staged: Stage) -> Iterator[Job]:
         job = Job(self.declaration, made_from, found.package, staged, self.console, self.options.invocation)
-        if gpu := self.options.executor.absent_gpu(job):
-            raise _Excused(self._why(found), obstacles.no_gpu(gpu, is_recorded=bool(found.record)))
-        if self._not_ready:
+        has_next = self.venue is not self.options.venues[-1]
+        if has_next and (obstacle := self.venue.far_obstacle(job)):
+            raise _PassedOn(obstacle)
+        if gpu := self.venue.executor.absent_gpu(job):
+            if has_next:
+                raise _PassedOn(f"it needs a {gpu} GPU")
+            needs = f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"
+            raise _Excused(self._why(found), f"{needs}\n{cures.elsewhere(found, gpu, self.options.scons)}")
+        if not self.venue.is_remote and self._not_ready:  # it can only look at this machine
+            if has_next:
+                raise _PassedOn("its when= function says that the GPU is not there")
             raise _Excused(f"{self._why(found)}\n{self._not_ready}")
         try:
             yield job
         except (PrebuiltError, OSError) as error:
+            if self.venue.emulates(job) and not isinstance(error, Interrupted):
+                reason = error.brief if isinstance(error, NeedsDevice) else stood_in.beyond_a_pc(job)
+                if has_next:
+                    raise _PassedOn(reason or explain(error)) from None
+                if reason:
+                    self.options.leave_for_device(self.name, reason)
             raise PrebuiltError(f"{self.name}: {explain(error)}\n{UNTOUCHED}") from None
 
     @functools.cached_property

@@ -22,5 +22,9 @@ def with_origins(built: Built, job: Job, observed: Observed) -> Built:
                 checkpoints.append(onnx.properties(job.declaration.path(name)).get("model_checkpoint"))
     return built._replace(
         checkpoint=", ".join(filter(None, checkpoints))[:_LONGEST],
-        tinygrad_commit=git.commit(os.path.dirname(job.package)) if job.declaration.tinygrad and job.package else "",
+        tinygrad_commit=tinygrad_commit(job),
     )
+
+
+def tinygrad_commit(job: Job) -> str:
+    return git.commit(os.path.dirname(job.package)) if job.declaration.tinygrad and job.package else ""

@@ -6,7 +6,15 @@ from prebuilt.jobs.tasks import adreno
 from prebuilt.records.built import Built, RanOn
 from prebuilt.storage import files
 
-ON_A_DEVICE = "build it on a device: scons --prebuilt-on=ssh://comma@DEVICE"
+_SHOWN_KERNELS = 5
+
+
+class NeedsDevice(PrebuiltError):
+    """Nothing is wrong with the build, but a PC cannot make it. `brief` is for a list of such builds."""
+
+    def __init__(self, cause: str, brief: str, cure: str = "it needs a device") -> None:
+        super().__init__(cause, cure)
+        self.brief = brief
 
 
 def checked(built: Built, job: Job) -> Built:
@@ -15,13 +23,24 @@ def checked(built: Built, job: Job) -> Built:
         return built
     from prebuilt.workstation.adreno import placeholders
 
+    by_output = {}
     for name in job.declaration.outputs:
         with files.open_joined(job.stage.out / name) as file:
-            if new := sorted(placeholders.names_in(file)):
-                raise PrebuiltError(
-                    f"{name} has new kernels, which only Qualcomm's compiler can make: {', '.join(new)}", ON_A_DEVICE
-                )
+            by_output[name] = placeholders.names_in(file)
+    if new := sorted(set().union(*by_output.values())):
+        holder, more = next(filter(by_output.get, by_output)), len(new) - _SHOWN_KERNELS
+        shown = ", ".join(new[:_SHOWN_KERNELS]) + (f" and {more} more" if more > 0 else "")
+        raise NeedsDevice(
+            f"{holder} has new kernels, which only Qualcomm's compiler can make: {shown}",
+            f"{len(new)} new kernel{'' if len(new) == 1 else 's'}",
+        )
     return with_place(built, job)
+
+
+def beyond_a_pc(job: Job) -> str:
+    """After a failure: the kernel that neither the emulator nor a twin could run, if that was the cause."""
+    stuck = (run for run in adreno.noted(job.stage.path) if run.how is adreno.How.IMPOSSIBLE)
+    return next((f"its kernel {run.kernel} needs a device: {run.why}" for run in stuck), "")
 
 
 def with_place(built: Built, job: Job) -> Built:

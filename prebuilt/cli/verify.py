@@ -16,6 +16,7 @@ from prebuilt.records.record import Record
 from prebuilt.storage import files
 from prebuilt.storage.digests import Digests
 from prebuilt.storage.documents import Json
+from prebuilt.verify import bumps, cures
 from prebuilt.verify.assess import Assessment
 from prebuilt.verify.tree import Tree, assess_file, assess_tree
 
@@ -59,10 +60,12 @@ def run(arguments: argparse.Namespace) -> int:
         }
         print(json.dumps(report, indent=2))
         return status
+    for line in bumps.headlines(assessments):
+        print(f"prebuilt: {line}")
     for each in assessments:
         print(_lines(each))
-    if not all(each.verdict.ok or each.declaration.in_archive for each in assessments):
-        print("prebuilt: run scons to bring these up to date, and commit what it writes")
+    for line in cures.for_all(assessments):
+        print(f"prebuilt: {line}")
     if tree.assessments:
         print(f"prebuilt: {_SCOPE}")
     sys.stdout.flush()
@@ -114,7 +117,7 @@ def _shown_in(release: str, inside: str, found: Assessment) -> Assessment:
 
 
 def _lines(found: Assessment) -> str:
-    judged = found.verdict
+    judged = bumps.in_brief(found)
     word = {verdict.State.FRESH: "OK", verdict.State.PACKAGED: "OK, packaged"}.get(judged.state, judged.state.upper())
     details = [
         *judged.reasons,

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 
 from prebuilt import machine
-from prebuilt.build.places import EMULATOR
+from prebuilt.build.places import EMULATOR, venues
 from prebuilt.cli import options
 from prebuilt.commands import tryout
 from prebuilt.errors import PrebuiltError, explain, missing_extra
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         _try_service(label, url, check)
         for label, url, check in (
             ("store", arguments.store, _describe_store),
-            ("builds on", arguments.on, _describe_place),
+            *(("builds on", each.address, _describe_place) for each in venues(arguments.on)),
         )
         if url
     ]

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from prebuilt import kinds
-from prebuilt.build.places import EMULATOR, executor_for
+from prebuilt.build.places import to_measure_on
 from prebuilt.cli import options
 from prebuilt.commands.choosing import baseline_of, one_model
 from prebuilt.console import Console
@@ -27,6 +27,7 @@ from prebuilt.records.built import RanOn
 from prebuilt.records.record import AnyRecord, Qualification, ReceiptKind, Record
 from prebuilt.storage import durable
 from prebuilt.storage.digests import Digests
+from prebuilt.verify import cures
 from prebuilt.verify.assess import Assessment, assess
 
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     console, declaration = Console(), one_model(arguments.model).declaration
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
-        record, executor = _usable(found), executor_for(arguments.on or EMULATOR)
+        record, executor = _usable(found), to_measure_on(arguments.on)
         made_from = record.recipe if isinstance(record, Record) else found.facts.recipe
         # A command may run again, and the shell's PYTHONPATH has to stand in for the SConscript's.
         invocation = Invocation(os.environ) if isinstance(kinds.spec_of(made_from), CommandSpec) else Invocation()
@@ -120,5 +121,5 @@ def _show(label: str, receipt: Receipt) -> int:
 def _usable(found: Assessment) -> AnyRecord:
     """A pickle is code: it runs only if its digests pass."""
     if not found.record or not (found.verdict.ok or found.verdict.state is verdict.State.UNQUALIFIED):
-        raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}", "run scons first")
+        raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}", cures.cure(found))
     return found.record

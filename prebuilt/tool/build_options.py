@@ -6,7 +6,7 @@ from collections import Counter
 import SCons.Script
 
 from prebuilt.build.build import Mode, Options
-from prebuilt.build.places import executor_for
+from prebuilt.build.places import venues
 from prebuilt.build.store import Store
 from prebuilt.errors import UsageError
 from prebuilt.inputs.declaration import Declaration
@@ -14,6 +14,7 @@ from prebuilt.jobs.environment import cache_use
 from prebuilt.jobs.job import Invocation
 from prebuilt.storage import documents
 from prebuilt.tool.asked import Asked
+from prebuilt.tool.left_over import LeftForDevice
 from prebuilt.tool.run import ALL, VERIFY, Run
 from prebuilt.tool.scons import Environment, Nodes
 
@@ -25,15 +26,17 @@ def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked, declar
     wants_all = bool({ALL, VERIFY} & set(map(str, SCons.Script.COMMAND_LINE_TARGETS)))
     recipes = run.once("recipes", lambda: Counter(_sketch(each.intended) for each in run.rules.values()))
     return Options(
-        executor_for(elsewhere),
+        run.once(("venues", elsewhere), lambda: venues(elsewhere)),
         Mode(run.option("mode")),
         replace=run.option("replace"),
         strict=run.was_named(outputs) or (wants_all and not is_local),
         invocation=Invocation(variables, _jobs(), cache_use=cache_use(is_forced=run.option("mode") == Mode.FORCE)),
         shared=_shared_store(run, env),
         push=run.option("push"),
-        when=None if elsewhere else asked.when,  # it can only look at this machine
+        when=asked.when,
         shares_key=recipes[_sketch(declaration)] > 1,
+        scons=run.command,
+        leave_for_device=run.once("left", lambda: LeftForDevice(run.console, run.command)).add,
     )
 
 

@@ -242,8 +242,12 @@ def _announce(target: list[Node], source: list[Node], env: Environment) -> str |
         return str(custom)
     if not env.GetOption("no_exec"):
         return None
-    found = rule.assessment()
-    return f"prebuilt: {rule.declaration.label} is {found.verdict.summary() if found else 'unreadable'}"
+    if not (found := rule.assessment()):
+        return f"prebuilt: {rule.declaration.label} is unreadable"
+    from prebuilt.verify import bumps
+
+    rule.run.console.say_once(bumps.headline(found))
+    return f"prebuilt: {rule.declaration.label} is {bumps.in_brief(found).summary()}"
 
 
 _SCANNER = ScannerBase(lambda node, env, path: _rule_of(node).dependencies(), "prebuilt inputs")

@@ -85,6 +85,13 @@ class Run:
     def option(self, name: str) -> Argument:
         return SCons.Script.GetOption(f"prebuilt_{name}")
 
+    @property
+    def command(self) -> str:
+        """For advice. Where the SConstruct was passed over, it may not be readable."""
+        import shlex
+
+        return shlex.join(["scons", *(word for name in SCons.Script.GetOption("file") for word in ("-f", name))])
+
     def was_named(self, outputs: Nodes) -> bool:
         """Whether one of them is a target on the command line."""
         paths = {node.abspath for node in outputs}
@@ -120,7 +127,7 @@ class Run:
 
         try:
             declarations = [rule.declaration for rule in self.rules.values()]
-            faults = check_declarations(self.root, declarations, Snapshot(self.digests), self.console.say)
+            faults = check_declarations(self.root, declarations, Snapshot(self.digests), self.console.say, self.command)
         except (PrebuiltError, OSError) as error:
             faults = [explain(error)]
         faults = self.unknown or faults  # with rules missing, the rest would mislead
@@ -159,8 +166,9 @@ def _add_options() -> None:
     add(
         "--prebuilt-on",
         dest="prebuilt_on",
-        metavar="URL",
-        help="compile there: ssh://user@host, dask://host:port, or emulator for a qcom build with unchanged kernels",
+        metavar="PLACES",
+        help="compile at the first of these that can, with commas between: "
+        "emulator (for a qcom build with no new kernel), ssh://user@host, dask://host:port",
     )
     add(
         "--prebuilt-adopt",

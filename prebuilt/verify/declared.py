@@ -7,24 +7,25 @@ from prebuilt.inputs.declaration import Declaration
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
+from prebuilt.verify import bumps, cures
 from prebuilt.verify.assess import assess_together
 
 
 def check_declarations(
-    root: str, declarations: list[Declaration], snapshot: Snapshot, say: Callable[[str], None]
+    root: str, declarations: list[Declaration], snapshot: Snapshot, say: Callable[[str], None], scons: str
 ) -> list[str]:
     faults = [] if declarations else ["nothing is declared; add env.PrebuiltModel(...) to an SConscript"]
     pairs = [(each, snapshot.check_file(each.folder).get(each.name)) for each in declarations if not each.is_local]
-    for each in assess_together(pairs, snapshot):
-        declaration, found = each.declaration, each.verdict
+    assessments = assess_together(pairs, snapshot)
+    faults += bumps.headlines(assessments)
+    for each in assessments:
+        declaration, found = each.declaration, bumps.in_brief(each)
         label = os.path.relpath(os.path.join(declaration.folder, declaration.name), root)
         if found.ok:
             say(f"{label} is {found.state}")
         else:
             faults.append(f"{label} is {found.summary()}")
-    if faults and declarations:
-        faults.append("run scons prebuilt, and commit what it writes")
-    return faults + _orphans(root, declarations, snapshot)
+    return faults + cures.for_all(assessments, scons) + _orphans(root, declarations, snapshot)
 
 
 def _orphans(root: str, declarations: list[Declaration], snapshot: Snapshot) -> list[str]:

@@ -31,7 +31,8 @@ def other_device(found: Assessment) -> str:
         return ""
     folder = os.path.basename(found.declaration.folder)
     beside = flags.profile_of(found.declaration.flags) or declared.lower() or "local"
-    elsewhere = f"build beside it with out_dir='{folder}/{beside}', or " if folder not in flags.PROFILES else ""
+    place = f"its targets in {folder}/{beside}" if "command" in found.facts.recipe else f"out_dir='{folder}/{beside}'"
+    elsewhere = f"build beside it with {place}, or " if folder not in flags.PROFILES else ""
     return (
         f"{found.declaration.label} is built for {others[0]}, not for {declared or 'this machine'}. {UNTOUCHED}\n"
         f"{elsewhere}replace it with scons --prebuilt-replace"
@@ -65,14 +66,6 @@ def require_whole_tree(found: Assessment) -> None:
     for check in (unreadable_input, absent_inputs, outputs_in_lfs, inputs_in_lfs):
         if obstacle := check(found):
             raise PrebuiltError(obstacle)
-
-
-def no_gpu(gpu: str, is_recorded: bool) -> str:
-    lines = [f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"]
-    if gpu == "QCOM" and is_recorded:
-        lines.append("if only its weights changed, rebuild it here: scons --prebuilt-on=emulator")
-    cross = ", or here with profile='qcom-ir3' or the flag DEV=QCOM:IR3" if gpu == "QCOM" else ""
-    return "\n".join([*lines, f"build it on a device: scons --prebuilt-on=ssh://comma@DEVICE{cross}"])
 
 
 def not_ready(name: str, when: Callable[[], object]) -> str:

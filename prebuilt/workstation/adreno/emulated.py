@@ -3,8 +3,8 @@
 import pickle
 
 from prebuilt.build.executor import Local
-from prebuilt.build.stood_in import ON_A_DEVICE
-from prebuilt.errors import PrebuiltError, missing_extra
+from prebuilt.build.stood_in import NeedsDevice
+from prebuilt.errors import missing_extra
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.internals.qcom.programs import Donor
 from prebuilt.jobs.job import Job
@@ -33,7 +33,8 @@ class Emulated(Local):
         job.environment.require_clang()
         kernels, origins = _replaced_kernels(job)
         if not kernels and isinstance(spec, ModelSpec):
-            raise PrebuiltError(f"there is no recorded {spec.pickle} from a device to take kernels from", ON_A_DEVICE)
+            cause = f"there is no recorded {spec.pickle} from a device to take kernels from"
+            raise NeedsDevice(cause, "no device has built it, so all its kernels are new")
         (job.stage.path / adreno.DONORS).write_bytes(pickle.dumps(kernels))
         built = super().compile(job, spec)
         for name, digest in origins.items():
@@ -49,10 +50,8 @@ def _replaced_kernels(job: Job) -> tuple[list[Donor], dict[str, str]]:
     for name, digest in record.outputs.items() if record else ():
         parts = list(snapshot.output(folder, name, digest, None).parts)
         if not parts or digests.of_bytes(parts) != digest:
-            raise PrebuiltError(
-                f"{name} is {'not the recorded file' if parts else 'missing'}, so its kernels cannot be used",
-                f"restore it from git, or {ON_A_DEVICE}",
-            )
+            fault = f"{name} is {'not the recorded file' if parts else 'missing'}"
+            raise NeedsDevice(f"{fault}, so its kernels cannot be used", fault, "restore it from git, or use a device")
         try:
             with files.open_parts(parts) as file:
                 found = donors.read(file)

@@ -4,16 +4,18 @@ A placeholder has just the parts of Qualcomm's container that tinygrad reads to 
 Its kernel runs as a twin, and it must never be saved.
 """
 
+import collections
 import re
 import struct
 from typing import BinaryIO
 
+from prebuilt.storage import digests
 from prebuilt.workstation.adreno import opencl
 from prebuilt.workstation.adreno.opencl import Passed
 
 _MARK = b"\0scons-prebuilt placeholder for "
-_LONGEST_NAME = 200
-_NAMED = re.compile(re.escape(_MARK) + rb"(\w+)\0")
+_LONGEST_NAME, _DIGITS = 200, 16  # the name is followed by the start of the source's digest
+_NAMED = re.compile(re.escape(_MARK) + rb"(\w+)(?: (\w+))?\0")
 _LABEL, _CODE, _REGISTERS, _DESCRIPTION = 0x120, 0x280, 0x300, 0x340
 _HEADER = {0x34: _REGISTERS, 0xC0: _CODE, 0x100: _REGISTERS - _CODE, 0x110: _DESCRIPTION}
 _ARGUMENT_TYPES = {Passed.TEXTURE: 1, Passed.IMAGE: 2}
@@ -26,9 +28,8 @@ def is_placeholder(binary: bytes) -> bool:
 def for_source(text: str) -> bytes:
     source = opencl.parse(text)
     name_end = _DESCRIPTION + 0x158 + len(source.name)
-    binary = bytearray(
-        (bytes(_LABEL) + _MARK + source.name[:_LONGEST_NAME].encode()).ljust(name_end + -name_end % 4, b"\0")
-    )
+    label = f"{source.name[:_LONGEST_NAME]} {digests.sha256(text.encode())[:_DIGITS]}"
+    binary = bytearray((bytes(_LABEL) + _MARK + label.encode()).ljust(name_end + -name_end % 4, b"\0"))
     for offset, value in _HEADER.items():
         struct.pack_into("<I", binary, offset, value)
     for index, parameter in enumerate(source.parameters):
@@ -37,9 +38,10 @@ def for_source(text: str) -> bytes:
 
 
 def names_in(file: BinaryIO) -> set[str]:
-    """The kernels whose placeholders are in a file, whatever kind of pickle it is."""
-    names, tail = set(), b""
+    """The kernels whose placeholders are in a file, whatever kind of pickle it is. Namesakes are numbered."""
+    labels, tail = set(), b""
     while block := file.read(1 << 22):
-        names |= {name.decode() for name in _NAMED.findall(tail + block)}
-        tail = (tail + block)[-len(_MARK) - _LONGEST_NAME - 1 :]
-    return names
+        labels.update(_NAMED.findall(tail + block))
+        tail = (tail + block)[-len(_MARK) - _LONGEST_NAME - _DIGITS - 2 :]
+    counts = collections.Counter(name.decode() for name, _ in labels)
+    return {f"{name} ({number + 1})" if number else name for name, count in counts.items() for number in range(count)}

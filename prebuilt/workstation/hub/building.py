@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prebuilt.build.build import Build, Options
-from prebuilt.build.executor import Local
 from prebuilt.cli import options
 from prebuilt.console import Console
 from prebuilt.inputs.declaration import Declaration, name_in_tree
@@ -49,5 +48,5 @@ def declare(read: Callable[[str, Keywords], Derived], model: Path, given: Keywor
 
 
 def build(declaration: Declaration, spec: Spec, console: Console) -> None:
-    Build(declaration, spec, Options(Local(), strict=True), Digests(), console).run()
+    Build(declaration, spec, Options(strict=True), Digests(), console).run()
     print(os.path.relpath(os.path.join(declaration.folder, spec.outputs[0])))

@@ -157,6 +157,12 @@ class Remote:
         return answer
 
 
+def gpus_at(url: str) -> set[str]:
+    answer = _send(url, [], Request(), Bundle(), {}, Console(quiet=True), lambda _: None)
+    assert answer.machine
+    return set(answer.slots or answer.machine.gpus)
+
+
 def describe(url: str) -> str:
     answer = _send(url, [], Request(), Bundle(), {}, Console(quiet=True), lambda _: None)
     assert answer.machine
