@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from prebuilt.errors import IntegrityError
+from prebuilt.errors import IntegrityError, PrebuiltError
 from prebuilt.version import VERSION
 
 __version__ = VERSION
-__all__ = ["IntegrityError", "exists", "generate", "identity", "load"]
+__all__ = ["IntegrityError", "PrebuiltError", "exists", "generate", "identity", "load"]
 
 
 def generate(env: object) -> None:

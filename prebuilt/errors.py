@@ -1,6 +1,7 @@
 """Failures that are told to the user as text, never as a traceback."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 UNTOUCHED = "The committed files are untouched."
 
@@ -62,8 +63,26 @@ def explain(error: PrebuiltError | OSError) -> str:
         return str(error)
     import errno
 
-    cure = {errno.ENOSPC: "free some space", errno.ENOENT: "check the path"}.get(
-        error.errno or 0, "check the path and its permissions"
-    )
+    cures = {
+        errno.ENOSPC: "free some space",
+        errno.EDQUOT: "free some space, or raise your quota",
+        errno.EFBIG: "raise the limit on a file's size (ulimit -f), or use a disk that takes larger files",
+        errno.EROFS: "use a disk that can be written",
+        **dict.fromkeys((errno.EACCES, errno.EPERM), "check the path and its permissions"),
+        **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP), "check the path"),
+        errno.ENAMETOOLONG: "use a shorter name",
+    }
+    cure = cures.get(error.errno or 0, "mend that")
     place = f"{error.filename}: " if error.filename else ""
     return f"{place}{error.strerror or error}; {cure}, then try again"
+
+
+@contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """A failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise

@@ -48,7 +48,8 @@ def test_a_pickle_with_no_source_is_pinned_to_its_bytes_device_and_tinygrad(down
     [
         ("absent.pkl", None, "absent.pkl is missing"),
         ("cut.pkl", pickle.dumps("QCOM")[:-2], "not a whole pickle"),
-        ("other.pkl", b"cno_such_module\nModel\n.", "does not load on this tinygrad"),
+        ("other.pkl", b"cno_such_module\nModel\n.", "does not load on this Python"),
+        ("newer.pkl", b"ctinygrad.no_such_module\nModel\n.", "does not load on this tinygrad"),
     ],
 )
 def test_a_pickle_that_does_not_load_is_not_pinned(download, name, content, reason):

@@ -9,11 +9,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import servers
+from github_actions import run_workflow
 from old_forks import MODELS, NAME, SCONSTRUCT, SCRIPT, old_signature, stock_rules, write_old_record
 from workspace import PROJECT
 
 from prebuilt.cli import main
 from prebuilt.records import flags
+from prebuilt.storage import checksums, digests
 from prebuilt.tool import keywords
 
 PAGES = {path.stem: path.read_text() for path in [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]}
@@ -91,7 +93,7 @@ def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
     clone.git("rm", "-rq", f"{modeld}/models/qcom")
     assert "qcom/driving_tinygrad is unrecorded" in run_workflow(clone, status=2)
 
-    tree.prebuilt("strip", "--all-onnx")
+    tree.prebuilt("strip", "--beside-builds")
     left = [path for path in (tree / modeld / "models").iterdir() if not path.name.startswith(".")]
     assert len(left) == 8 and not any(path.is_symlink() or path.is_dir() or "onnx" in path.name for path in left)
     assert '"DEV": "QCOM"' in (tree / modeld / "models/tg_input_devices.json").read_text()
@@ -108,14 +110,6 @@ def merge_a_change_of_upstreams(fork, sconscript):
     assert fork.scons("prebuilt-verify", status=2).count("the flag IMAGE changed from 1 to 2") == 3
 
 
-def run_workflow(tree, status=0):
-    """Its commands, but for the one that installs."""
-    text = (PROJECT / "examples/github-actions.yml").read_text()
-    variables = dict(re.findall(r"^  ([A-Z]+): (\S+)", text, re.MULTILINE))
-    variables |= {"PATH": f"{servers.BIN}:{tree.variables['PATH']}", "GITHUB_STEP_SUMMARY": str(tree.home / "summary")}
-    return tree.run("bash", "-ec", "\n".join(re.findall("run: (?!pip)(.*)", text)), status=status, **variables)
-
-
 @pytest.mark.slow
 def test_taking_over_from_a_forks_check_script(hand_built):
     """No device is here to make the fork's pickle, so it is for the CPU."""
@@ -130,6 +124,24 @@ def test_taking_over_from_a_forks_check_script(hand_built):
     record = hand_built.checks(MODELS)[NAME]
     assert (record["signature"], record["prebuilt"]["built"]["adopted"]) == (signature, "old record")
     assert "passed the load check" in output
+
+
+@pytest.mark.slow
+def test_a_catalogue_is_rebuilt_packaged_listed_and_downloaded(tree):
+    """Its compile script is a scripted one: forty real compiles would say no more."""
+    pytest.importorskip("tinymesa", reason="needs the qcom extra")
+    tree.write("tinygrad_repo/tinygrad/__init__.py", "")
+    tree.write("compile.py", "import pickle, sys\npickle.dump(open(sys.argv[1]).read(), open(sys.argv[2], 'wb'))")
+    for number in range(1, 21):
+        tree.write(f"sources/model{number:02}.onnx", f"weights {number}")
+    tree.write("SConstruct", blocks(PAGES["downloads"])[0][1])
+    tree.scons("-j2", PREBUILT_DEVICES="QCOM")
+    tree.write("tinygrad_repo/tinygrad/__init__.py", "BUMPED = 1")
+    tree.write("../models/plain.pkl", (tree / "catalogue/model20/model20.pkl").read_bytes())
+    follow(tree, "downloads")
+    listed = checksums.parse((tree / "dist/catalogue.sha256").read_bytes(), "the list")
+    assert len(listed) == 20 and all(digests.of_bytes([tree / "dist" / name]) == listed[name] for name in listed)
+    assert sorted(tree.checks("../models")) == ["model01", "model02", "model03", "plain"]
 
 
 def test_commands_that_need_a_service_at_least_parse(monkeypatch):

@@ -90,7 +90,7 @@ def test_adopt_refuses_what_is_stale_mislabelled_or_unloadable(hand_built):
     assert "has not been rebuilt" in hand_built.prebuilt("adopt", "--profile=cpu", status=1)
     hand_built.write(f"{MODELS}/{NAME}_tinygrad.pkl", b"cno_such_module\nModel\n.")
     before = hand_built.state()
-    assert "does not load on this tinygrad" in hand_built.prebuilt("adopt", "--profile=cpu", model, status=1)
+    assert "does not load on this Python" in hand_built.prebuilt("adopt", "--profile=cpu", model, status=1)
     assert hand_built.state() == before
 
 

@@ -38,8 +38,8 @@ def test_each_onnx_file_that_stays_is_named(scripted):
     scripted.scons()
     lines = [line.removeprefix("prebuilt: ") for line in scripted.prebuilt("strip").splitlines() if "kept" in line]
     assert lines == [
-        "kept models/alias.onnx: no committed build is made from it; --all-onnx deletes it",
-        "kept models/big.onnx: no committed build is made from it; --all-onnx deletes it",
+        "kept models/alias.onnx: no committed build is made from it; --beside-builds deletes it",
+        "kept models/big.onnx: no committed build is made from it; --beside-builds deletes it",
         "kept models/int8.onnx: it is a build's output",
     ]
     assert "git could not give models/big.onnx.chunk01of01 back; it is saved" in scripted.prebuilt(

@@ -23,7 +23,7 @@ from prebuilt.records.recipe import Recipe, Role
 from prebuilt.records.record import LegacyRecord, Record
 from prebuilt.storage import files, pickles
 from prebuilt.storage.digests import Digests
-from prebuilt.verify import obstacles
+from prebuilt.verify import cures, obstacles
 from prebuilt.verify.assess import Assessment, assess, assess_record
 from prebuilt.verify.declarations import signature
 
@@ -36,6 +36,8 @@ def adopt(declaration: Declaration, known: Digests, console: Console) -> None:
             console.say(f"{declaration.label} is already recorded")
             return
         try:
+            if declaration.in_archive:
+                raise PrebuiltError(f"it is {found.verdict.summary()}", cures.cure(found))
             if _is_old_release(found):
                 if not found.verdict.has_good_bytes:
                     raise PrebuiltError(f"it is {found.verdict.summary()}")
@@ -84,7 +86,10 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
     obstacles.require_whole_tree(found)
     outputs = {name: output.digest or "" for name, output in facts.outputs.items()}
     origin = _origin(found, outputs, has_source=not isinstance(spec, Pinned))
-    record = records.new(declaration.name, facts.recipe, outputs, Built(), declaration.layout())
+    layout = declaration.layout()
+    if origin is Adopted.NO_SOURCE and layout.tinygrad and declaration.root == declaration.folder:  # in no tree
+        layout = layout._replace(received_in=os.curdir)
+    record = records.new(declaration.name, facts.recipe, outputs, Built(), layout)
     if not (judged := verdict.judge(record, facts._replace(cpu_shortfall="", qualification_faults=()))).ok:
         raise PrebuiltError(f"it is {judged.summary()}")
 
@@ -118,7 +123,10 @@ def _origin(found: Assessment, outputs: dict[str, str], has_source: bool) -> Ado
     previous, first = found.record, found.declaration.outputs[0]
     is_unchanged = previous is not None and previous.outputs.get(first) == outputs[first]
     if not has_source:
-        if is_unchanged and isinstance(previous, Record):
+        is_same_tinygrad = isinstance(previous, Record) and not recipe.file_changes(
+            recipe.tinygrad_files(previous.recipe), recipe.tinygrad_files(found.facts.recipe)
+        )
+        if is_unchanged and isinstance(previous, Record) and not is_same_tinygrad:
             raise PrebuiltError(
                 f"it is {found.verdict.summary()}\n{first} is the one that was pinned",
                 "get one that was made for this tinygrad, or delete its record if you know that it was",

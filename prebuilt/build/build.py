@@ -112,7 +112,8 @@ class Build:
         if not is_being_built and self._reuses(found or self._assess()):
             return False
         limit = cache.limit()  # a bad setting stops the build before it starts
-        for self.venue in self.options.venues:
+        for venue in self.options.venues:
+            self.venue = venue
             try:
                 with self._stage() as staged:
                     if self._reuses(found := self._assess()):  # the build that we waited for may have made it
@@ -120,7 +121,7 @@ class Build:
                     self._make(found, staged)
                 break
             except _PassedOn as reason:
-                self.console.say(f"{self.name}: not on {self.venue.name}: {reason}")
+                self.console.say(f"{self.name}: not on {venue.name}: {reason}")
         with contextlib.suppress(OSError):
             cache.evict(cache.writable_folder(), limit)
         return True
@@ -148,7 +149,9 @@ class Build:
             return True
         self.console.say_once(bumps.headline(found))
         if self.options.mode is Mode.FROZEN:
-            raise self._cannot(found, f"--prebuilt=frozen changes nothing\n{cures.cure(found, self.options.scons)}".strip())
+            raise self._cannot(
+                found, f"--prebuilt=frozen changes nothing\n{cures.cure(found, self.options.scons)}".strip()
+            )
         needs_inputs = self.forced or not judged.has_good_bytes
         if fault := obstacles.outputs_in_lfs(found) or (needs_inputs and obstacles.unreadable_input(found)):
             raise PrebuiltError(f"{self.name} cannot be built: {fault}\n{UNTOUCHED}")

@@ -13,7 +13,10 @@ from prebuilt.verify.tree import assess_tree
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_release_gate(parser)
-    parser.add_argument("--all-onnx", action="store_true", help="also delete the ONNX files that no build is made from")
+    parser.add_argument(
+        "--beside-builds", action="store_true", help="also delete the other ONNX files in the folders that hold builds"
+    )
+    parser.add_argument("--all-onnx", action="store_true", help="also delete every other ONNX file under PATH")
     parser.add_argument(
         "--only", action="append", default=[], metavar="DEVICE", help="delete the builds for other devices than this"
     )
@@ -29,6 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     dropped = [each for each in tree.assessments if each not in wanted and isinstance(each.record, Record)]
     kept = [each for each in tree.assessments if each not in dropped]
     gate.require(arguments.path, tree._replace(assessments=kept), required, arguments.scons_arg)
-    asked = strip.StripOptions(os.path.realpath(arguments.path), arguments.dry_run, arguments.all_onnx)
+    asked = strip.StripOptions(
+        os.path.realpath(arguments.path), arguments.dry_run, arguments.all_onnx, arguments.beside_builds
+    )
     strip.strip(kept, dropped, asked, Console())
     return 0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -145,10 +146,16 @@ def _assessed(found: Assessment) -> tuple[Assessment, list[Checked]]:
         built = found.record.built if isinstance(found.record, Record) else Built()
         checked = check(found.declaration, found.package, built)
     except PrebuiltError as error:
-        return found.given(found.facts._replace(load_fault=str(error))), []
+        return found.given(found.facts._replace(load_fault=f"{error}{_other_python(found)}")), []
     if not checked:
         return found, []
     return found.noting(next((each.shortfall for each in checked if each.shortfall), _PASSED)), checked
+
+
+def _other_python(found: Assessment) -> str:
+    made, here = found.record.built.python if isinstance(found.record, Record) else "", platform.python_version()
+    is_other = made and made.split(".")[:2] != here.split(".")[:2]
+    return f" (it was made with Python {made}, and this is {here})" if is_other else ""
 
 
 def _collisions(own: list[Checked], everything: list[Checked]) -> Iterator[str]:

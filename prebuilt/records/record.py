@@ -51,6 +51,7 @@ class Layout(NamedTuple):
     spelling: str = ""  # of the flags, for the forks' signature
     placement: Placement = Placement()
     ignore: tuple[str, ...] = ()
+    received_in: str = ""  # for a download, which has no tree: the folder that it was put in, from the record's
 
 
 class Qualification(NamedTuple):

@@ -7,7 +7,7 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.errors import PrebuiltError, UsageError, naming
 from prebuilt.protocol import ARCHIVE_SUFFIXES
 from prebuilt.storage import files, typed
 
@@ -64,7 +64,7 @@ def extract(source: files.StrPath, folder: Path) -> list[str]:
                     raise PrebuiltError(f"{source}: the member {member.name!r} {refusal}", "get the archive again")
                 if content := archive.extractfile(member):
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    with open(folder / name, "xb") as file:
+                    with naming(f"{name} of {source}"), open(folder / name, "xb") as file:
                         shutil.copyfileobj(content, file, files.BLOCK)
                     if member.mode & 0o100:
                         (folder / name).chmod(0o755)

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.inputs.declaration import Declaration, is_inside
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.protocol import PROVENANCE, SUMS
-from prebuilt.records import check_file, recipe
-from prebuilt.records.record import AnyRecord, Record
+from prebuilt.records import check_file
 from prebuilt.release import archive
 from prebuilt.storage import cache, checksums, digests, documents, files, signing
+from prebuilt.verify import bumps
 from prebuilt.verify.assess import Assessment, assess_record
-from prebuilt.verify.declarations import from_record
+from prebuilt.verify.declarations import as_shipped
 
 SIGNATURE = SUMS + signing.SUFFIX
 
@@ -32,11 +31,10 @@ class Release(NamedTuple):
     def signer_note(self) -> str:
         return f"signed by {self.signer}" if self.signer else "no signer was checked"
 
-    def require_ok(self, place: object) -> Release:
-        if faults := [
-            f"{each.declaration.label} is {each.verdict.summary()}" for each in self.assessments if not each.verdict.ok
-        ]:
-            raise PrebuiltError("\n".join(f"{place}: {fault}" for fault in faults))
+    def require_ok(self, place: object, cure: str = "") -> Release:
+        if unfit := [each for each in self.assessments if not each.verdict.ok]:
+            faults = (f"{each.declaration.label} is {bumps.in_brief(each).summary()}" for each in unfit)
+            raise PrebuiltError("\n".join(f"{place}: {fault}" for fault in (*bumps.headlines(unfit), *faults)), cure)
         return self
 
 
@@ -77,7 +75,9 @@ def check(folder: Path, members: list[str] | None, signers: str | None, tinygrad
     for name in found:
         place = os.path.dirname(folder / name)
         for record in snapshot.check_file(place).records():
-            assessments.append(assess_record(_in_archive(place, record, folder, tinygrad), record, snapshot))
+            declaration = as_shipped(place, record, str(folder))
+            declaration = declaration._replace(tinygrad=tinygrad or declaration.tinygrad)
+            assessments.append(assess_record(declaration, record, snapshot))
             used |= {os.path.normpath(os.path.join(os.path.dirname(name), file)) for file in record.pinned_files}
     if strays := sorted(name for name in listed if files.whole_name(name) not in used):
         raise PrebuiltError(f"{SUMS} lists {', '.join(strays)}, which no record accounts for", "get the release again")
@@ -96,17 +96,3 @@ def _file_fault(folder: Path, name: str, digest: str, known: digests.Digests) ->
         return f"{name} is redirected by a link"
     actual = known.of_parts([str(path)])
     return "" if actual == (digest, False) else f"{name} is not the file that {SUMS} lists"
-
-
-def _in_archive(place: str, record: AnyRecord, folder: Path, tinygrad: str | None) -> Declaration:
-    """Inputs count only if they are within the release's folder: what lies around it is not its tree."""
-
-    def is_within(path: str | None) -> bool:
-        return bool(path and is_inside(os.path.relpath(path, folder)) and os.path.isdir(path))
-
-    declaration = from_record(place, record)
-    if isinstance(record, Record):  # an archive cannot be compiled again, so a newer plugin leaves it as it is
-        declaration = declaration._replace(settings=recipe.without_digests(record.recipe))
-    root = declaration.root if is_within(declaration.root) else os.path.join(folder, os.devnull.lstrip(os.sep))
-    own = declaration.tinygrad if is_within(declaration.tinygrad) else None
-    return declaration._replace(root=root, tinygrad=tinygrad or own, in_archive=True)

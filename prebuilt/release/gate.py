@@ -1,8 +1,6 @@
 """What may be released."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from prebuilt.receipts import evidence, pilot
 from prebuilt.records import flags
 from prebuilt.records.built import Built, RanOn
 from prebuilt.records.record import ReceiptKind, Record
+from prebuilt.release.declarations import declaration_faults
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import Assessment
 from prebuilt.verify.tree import Tree, assess_tree
@@ -39,7 +38,7 @@ def require(path: str, tree: Tree, required: Requirements, scons_arguments: Sequ
     if not tree.assessments and not found:
         found.append(f"there is no record under {path}")
     for root in sorted({each.declaration.root for each in tree.assessments} | {os.path.realpath(path)}):
-        found += _declaration_faults(root, scons_arguments)
+        found += declaration_faults(root, scons_arguments)
     refuse(found)
 
 
@@ -113,14 +112,3 @@ def _qualification_faults(receipts: dict[ReceiptKind, evidence.Summary]) -> Iter
 
 def _pilot_fault(piloted: evidence.Summary) -> str:
     return f"its pilot's result is {piloted.result}: {piloted.faults[0]}"
-
-
-def _declaration_faults(root: str, arguments: Sequence[str]) -> list[str]:
-    if not any(os.path.isfile(os.path.join(root, name)) for name in ("SConstruct", "Sconstruct", "sconstruct")):
-        return []
-    command = [sys.executable, "-m", "SCons", "-Q", *arguments, "prebuilt-verify"]
-    result = subprocess.run(
-        command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
-    lines = [line for line in result.stderr.splitlines() if line.strip()]
-    return [f"scons prebuilt-verify: {line}" for line in lines[-40:] or ["it failed"]] if result.returncode else []

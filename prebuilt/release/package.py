@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from prebuilt import kinds
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError, naming
 from prebuilt.inputs.declaration import is_inside
 from prebuilt.install import relocate
 from prebuilt.protocol import ARCHIVE_SUFFIXES, PROVENANCE, SUMS, is_release
@@ -25,7 +25,7 @@ def package(assessments: list[Assessment], base: str, out: Path, key: str | None
     if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
         raise PrebuiltError(f"{out} exists, and is not just an earlier release", "remove it, or name another")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+    with naming(out), tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         (folder := Path(scratch, "release")).mkdir()
         records = _fill(folder, assessments, base, math.ceil(chunk_mib * 2**20) if chunk_mib else None)
         shipped = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prebuilt.console import Console
 from prebuilt.errors import UsageError
-from prebuilt.inputs.declaration import is_inside
+from prebuilt.inputs.declaration import Declaration, is_inside
 from prebuilt.records import check_file, recipe
 from prebuilt.records.record import Record
 from prebuilt.release import selected
@@ -21,6 +21,7 @@ class StripOptions(NamedTuple):
     base: str
     dry_run: bool
     all_onnx: bool
+    beside_builds: bool
 
 
 def for_devices(assessments: list[Assessment], devices: Sequence[str]) -> list[Assessment]:
@@ -88,14 +89,24 @@ def _sorted_out(
                 left[path] = "it is outside the folder"
             elif each in kept and name in each.facts.recipe.get("generated", ()) and path not in outputs:
                 left[path] = "it is generated and has no record of its own, so nothing could vouch for it"
+    folders = {folder for each in [*kept, *dropped] for folder in _folders_of(each.declaration)}
     for path in set(_onnx_files(options.base)) - doomed:
+        is_beside = os.path.dirname(path) in folders
         if path in outputs:
             left[path] = "it is a build's output"
-        elif options.all_onnx:
+        elif options.all_onnx or (options.beside_builds and is_beside):
             doomed.add(path)
+        elif is_beside:
+            left[path] = "no committed build is made from it; --beside-builds deletes it"
         else:
-            left[path] = "no committed build is made from it; --all-onnx deletes it"
+            left[path] = "its folder holds no build"
     return doomed - left.keys(), left
+
+
+def _folders_of(declaration: Declaration) -> list[str]:
+    """Its own, and the one that it is selected into."""
+    selected_in = declaration.placement and declaration.placement.selected_in
+    return [declaration.folder, declaration.path(selected_in)] if selected_in else [declaration.folder]
 
 
 def _onnx_files(base: str) -> Iterator[str]:

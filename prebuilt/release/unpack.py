@@ -7,16 +7,19 @@ only renames remain, which the next command finishes if this one dies.
 import contextlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from prebuilt.errors import PrebuiltError
-from prebuilt.protocol import SUMS, UNPACKING
+from prebuilt.errors import PrebuiltError, naming
+from prebuilt.protocol import SUMS, UNPACKING, is_release
 from prebuilt.records import check_file
 from prebuilt.records.record import Record
-from prebuilt.release import archive, contents
-from prebuilt.storage import digests, documents, durable, files, replaced, typed
+from prebuilt.release import archive, contents, neighbours
+from prebuilt.storage import digests, documents, durable, files, gitignore, links, replaced, typed
+from prebuilt.verify.declarations import tinygrad_here
+
+_GET_ANOTHER = "get an archive that is whole, and was made for this tinygrad"
 
 
 class _Journal(NamedTuple):
@@ -25,28 +28,91 @@ class _Journal(NamedTuple):
 
 
 def unpack(
-    source: str, destination: Path, signers: str | None, tinygrad: str | None, say: Callable[[str], None]
+    source: str,
+    destination: Path,
+    signers: str | None,
+    tinygrad: str | None,
+    say: Callable[[str], None],
+    add: bool = False,
 ) -> contents.Release:
+    """With `add`, the folder keeps its other builds."""
+    with _installing(destination) as new:
+        destination = destination.resolve()
+        members = archive.extract(source, new)
+        release = contents.check(new, members, signers, tinygrad).require_ok(source, _GET_ANOTHER)
+        if not tinygrad and (
+            tinygrad := _own_tinygrad(release, new, destination) or (tinygrad_here() if add else None)
+        ):
+            release = contents.check(new, members, signers, tinygrad).require_ok(source, _GET_ANOTHER)
+        linked = sorted(name for name in set(map(files.whole_name, members)) if _is_selected(destination / name))
+        if linked:
+            say(f"{', '.join(linked)}: replacing the links of PrebuiltSelect, whose builds are kept")
+        with contextlib.ExitStack() as locks:
+            if add or linked:
+                _lock_records(neighbours.check_files(members), destination, locks)
+                delivery = neighbours.adding(members, new, destination, tinygrad, say)
+            else:
+                delivery = neighbours.replacing(members, new, destination, say)
+            _install(delivery, new, destination, say)
+    for folder, name in map(os.path.split, linked):
+        gitignore.let_in(destination / folder, [name])
+    return release
+
+
+def release_around(folder: str) -> Path | None:
+    """The unpacked release that a folder is part of. What a dead unpack left there is finished first."""
+    places = (Path(folder), *Path(folder).parents)
+    for place in places:
+        if (place / UNPACKING).exists():
+            finish_interrupted(str(place))
+    return next(filter(is_release, places), None)
+
+
+def open_to_others(release: Path, tinygrad: str | None, say: Callable[[str], None]) -> None:
+    """As one release, a folder can take no other record."""
+    with _installing(release) as new:
+        _install(neighbours.adding([], new, release, tinygrad, say), new, release, say)
+
+
+@contextlib.contextmanager
+def _installing(destination: Path) -> Iterator[Path]:
+    """An empty folder for the new files, while no other unpack runs there."""
     existed = destination.exists()
     destination.mkdir(parents=True, exist_ok=True)
     destination = destination.resolve()
     with durable.locked(destination):
         _settle(destination)
-        work = destination / UNPACKING
         try:
-            (new := work / "new").mkdir(parents=True)
-            members = archive.extract(source, new)
-            release = contents.check(new, members, signers, tinygrad).require_ok(source)
-            if not tinygrad and (own := _own_tinygrad(release, new, destination)):
-                release = contents.check(new, members, signers, own).require_ok(source)
-            journal = _plan(members, new, destination, say)
-            durable.replace(work / "journal.json", documents.render(typed.to_json(journal)))
-            durable.flush(destination)
+            (new := destination / UNPACKING / "new").mkdir(parents=True)
+            with naming(destination):
+                yield new
         finally:
             _settle(destination)
             if not existed and not any(destination.iterdir()):
                 destination.rmdir()
-    return release
+
+
+def _lock_records(check_files: list[str], destination: Path, locks: contextlib.ExitStack) -> None:
+    """Against an adopt, whose record would be lost between our reading a check file and replacing it."""
+    for folder in sorted({(destination / name).parent for name in check_files} - {destination}):
+        if folder.is_dir() and folder.resolve() == folder:
+            locks.enter_context(durable.locked(folder))
+
+
+def _install(delivery: neighbours.Delivery, new: Path, destination: Path, say: Callable[[str], None]) -> None:
+    journal = _plan(delivery, new, destination, say)
+    durable.replace(destination / UNPACKING / "journal.json", documents.render(typed.to_json(journal)))
+    durable.flush(destination)
+    _settle(destination)
+
+
+def _is_selected(path: Path) -> bool:
+    """Whether it is a link to a build of a PrebuiltSelect. Such a link holds no bytes."""
+    folder, name = os.path.split(target := links.followed(str(path)))
+    records = check_file.in_folder(folder).records() if target != str(path) else []
+    return any(
+        isinstance(each, Record) and each.layout.placement.selected_in and name in each.outputs for each in records
+    )
 
 
 def _own_tinygrad(release: contents.Release, new: Path, destination: Path) -> str | None:
@@ -64,28 +130,35 @@ def _own_tinygrad(release: contents.Release, new: Path, destination: Path) -> st
     return None
 
 
-def _plan(members: list[str], new: Path, destination: Path, say: Callable[[str], None]) -> _Journal:
+def _plan(delivery: neighbours.Delivery, new: Path, destination: Path, say: Callable[[str], None]) -> _Journal:
     """Everything that could fail is done here, before the journal."""
-    wholes = {files.whole_name(name) for name in (*members, contents.SIGNATURE)}
+    members = delivery.install
+    wholes = {files.whole_name(name) for name in (*members, *delivery.outdated)}
     present = {os.path.relpath(form, destination) for name in wholes for form in files.forms(destination / name)}
     for name in sorted(present | set(members)):
-        path = destination / name
-        nearest = next(parent for parent in path.parents if os.path.lexists(parent))
-        if path.resolve() != path or path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise PrebuiltError(
-                f"{path} is behind a link, is a folder or cannot be written", "clear the way, and try again"
-            )
-    for name in sorted(present):
+        _require_room(destination / name)
+    for name in sorted(name for name in present if not (destination / name).is_symlink()):
         digest = digests.of_bytes([destination / name])
         if name not in members or digest != digests.of_bytes([new / name]):
             saved = replaced.save_copy(destination / name, digest)
-            if os.path.basename(name) == check_file.NAME:
+            if os.path.basename(name) == check_file.NAME and SUMS in members:
                 say(f"the old {name} is saved as {saved}, and the files that it records beside that")
     for path in (new, *new.rglob("*"), new.parent):
         durable.flush(path)
     for name in members:
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
     return _Journal(sorted(members, key=lambda name: name == SUMS), sorted(present - set(members)))
+
+
+def _require_room(path: Path) -> None:
+    nearest = next(parent for parent in path.parents if os.path.lexists(parent))
+    if nearest.resolve() != nearest or not nearest.is_dir():
+        raise PrebuiltError(f"{nearest} is a link or a file, where a folder is needed", "move it away, and try again")
+    if path.is_dir() or (path.is_symlink() and not _is_selected(path.with_name(files.whole_name(path.name)))):
+        kind = "a link that PrebuiltSelect did not make" if path.is_symlink() else "a folder"
+        raise PrebuiltError(f"{path} is {kind}", "move it away, and try again")
+    if not os.access(nearest, os.W_OK):
+        raise PrebuiltError(f"{nearest} cannot be written", "check its permissions, and try again")
 
 
 def _settle(destination: Path) -> None:

@@ -23,7 +23,9 @@ def headline(found: Assessment) -> str:
         return ""
     from prebuilt.storage import git
 
-    before, after = (each[:_SHORT_COMMIT] for each in (_recorded_commit(found), git.commit(os.path.dirname(found.package))))
+    before, after = (
+        each[:_SHORT_COMMIT] for each in (_recorded_commit(found), git.commit(os.path.dirname(found.package)))
+    )
     if before and before == after:
         commits = f", though it is still at {after}"
     else:

@@ -4,12 +4,12 @@ import os
 
 from prebuilt import kinds
 from prebuilt.inputs import old_signature
-from prebuilt.inputs.declaration import Declaration, as_recorded, find_root, name_in_tree, tinygrad_settings
+from prebuilt.inputs.declaration import Declaration, as_recorded, find_root, is_inside, name_in_tree, tinygrad_settings
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.protocol import is_release
 from prebuilt.records import flags, recipe, tinygrad_tree
 from prebuilt.records.recipe import Recipe, Role
-from prebuilt.records.record import AnyRecord, LegacyRecord
+from prebuilt.records.record import AnyRecord, LegacyRecord, Record
 from prebuilt.storage import files
 from prebuilt.storage.digests import Digests
 
@@ -20,6 +20,8 @@ def from_record(folder: str, record: AnyRecord) -> Declaration:
     """What the SConscript that made the record would declare today, with this plugin's own tools."""
     if isinstance(record, LegacyRecord):
         return _from_legacy_record(os.path.realpath(folder), record)
+    if record.layout.received_in:
+        return _as_received(os.path.realpath(folder), record)
     declaration = as_recorded(folder, record)
     is_lost = declaration.tinygrad and not os.path.isdir(declaration.tinygrad)
     if is_lost and not is_release(declaration.root) and (root := find_root(declaration.folder)):
@@ -27,6 +29,36 @@ def from_record(folder: str, record: AnyRecord) -> Declaration:
 
         declaration = as_recorded(folder, record := followed(record, declaration.folder, root))
     return declaration._replace(settings=declaration.settings | kinds.spec_of(record.recipe).upgraded().to_recipe())
+
+
+def as_shipped(folder: str, record: AnyRecord, top: str) -> Declaration:
+    """Inputs count only if they are within `top`, the release's folder: what lies around it is not its tree.
+
+    It cannot be compiled again, so a newer plugin leaves its recipe as it is.
+    """
+
+    def is_within(path: str | None) -> bool:
+        return bool(path and is_inside(os.path.relpath(path, top)) and os.path.isdir(path))
+
+    declaration = as_recorded(folder, record) if isinstance(record, Record) else from_record(folder, record)
+    root = declaration.root if is_within(declaration.root) else os.path.join(top, os.devnull.lstrip(os.sep))
+    own = declaration.tinygrad if is_within(declaration.tinygrad) else None
+    return declaration._replace(root=root, tinygrad=own, in_archive=True)
+
+
+def _as_received(folder: str, record: Record) -> Declaration:
+    """On the tinygrad beside it, else that of the fork that we are in, else the one that it was received for."""
+    layout = record.layout
+    declaration = as_shipped(folder, record, os.path.normpath(os.path.join(folder, layout.received_in)))
+    last = os.path.normpath(os.path.join(folder, layout.root, layout.tinygrad))
+    known = last if layout.tinygrad and os.path.isdir(last) else None
+    return declaration._replace(tinygrad=declaration.tinygrad or tinygrad_here() or known)
+
+
+def tinygrad_here() -> str | None:
+    """That of the fork which the working folder is in."""
+    root = find_root(os.getcwd())
+    return root and os.path.join(root, tinygrad_tree.CHECKOUT)
 
 
 def standard_script(folder: str) -> str:

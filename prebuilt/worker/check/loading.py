@@ -3,6 +3,7 @@
 import contextlib
 import math
 import pickle
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +17,9 @@ from prebuilt.loading import jits as finder
 from prebuilt.loading.unpickling import DevicelessLoader, Loader
 from prebuilt.storage import files, pickles
 from prebuilt.worker.doing_without import if_it_fits
+from prebuilt.worker.settings import SETTINGS
 
+_LACKING_MODULE = re.compile(r"(?:module named|<module|^module) '(\w+)")
 _METADATA_KEYS = ("model_checkpoint", "output_slices", "input_shapes", "output_shapes")
 
 
@@ -56,10 +59,15 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             raise
         except Exception as error:
             is_lookup = isinstance(error, AttributeError | ImportError | pickle.UnpicklingError)
-            raise (NeedsItsScript if is_lookup else PrebuiltError)(
-                f"it does not load on this tinygrad ({type(error).__name__}: {error})",
-                "it was probably made with another tinygrad, so compile it again",
-            ) from None
+            raise (NeedsItsScript if is_lookup else PrebuiltError)(*_why_not(error)) from None
+
+
+def _why_not(error: Exception) -> tuple[str, str]:
+    """The cause and the cure. tinygrad is blamed only where it may be at fault."""
+    said, module = f"{type(error).__name__}: {error}", _LACKING_MODULE.search(str(error))
+    if SETTINGS.tinygrad and (not module or module[1] == "tinygrad"):
+        return f"it does not load on this tinygrad ({said})", "compile it again with this one"
+    return f"it does not load on this Python ({said})", "install what it lacks, or compile it again with this Python"
 
 
 def read_metadata(path: Path) -> dict[str, Any]:

@@ -1,0 +1,50 @@
+"""For a model manager: what `prebuilt unpack --add`, `adopt` and `verify --json` do, as functions.
+
+`tinygrad` is the checkout that the models are to run on. Nothing is printed, and no tinygrad is imported into the
+caller's process. A refusal is a `prebuilt.PrebuiltError`.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from prebuilt.console import Console
+from prebuilt.errors import PrebuiltError, explain
+from prebuilt.release import adopting
+from prebuilt.release import unpack as unpacking
+from prebuilt.storage.documents import Json
+from prebuilt.storage.files import StrPath
+from prebuilt.verify import report
+
+__all__ = ["adopt", "unpack", "verify"]
+
+
+def unpack(archive: StrPath, folder: StrPath, *, tinygrad: StrPath, signers: StrPath | None = None) -> list[str]:
+    """Verify an archive and add all of it to the folder, or nothing. Returns the names of its records."""
+    with _one_kind_of_error():
+        allowed = None if signers is None else os.path.abspath(signers)
+        release = unpacking.unpack(
+            os.fspath(archive), Path(folder), allowed, os.path.abspath(tinygrad), Console(quiet=True).say, add=True
+        )
+    return [each.declaration.name for each in release.assessments]
+
+
+def adopt(file: StrPath, *, tinygrad: StrPath, sha256: str) -> None:
+    """Record a pickle that has this digest and loads on this tinygrad, so that `prebuilt.load` takes it."""
+    with _one_kind_of_error():
+        adopting.adopt_download(os.fspath(file), os.path.abspath(tinygrad), sha256, Console(quiet=True))
+
+
+def verify(folder: StrPath, *, tinygrad: StrPath, load: bool = False) -> Json:
+    """The object that `prebuilt verify --json` prints. A model that does not fit is in that, and raises nothing."""
+    with _one_kind_of_error():
+        return report.on([os.fspath(folder)], report.Checks(os.path.abspath(tinygrad), load=load)).to_json()
+
+
+@contextlib.contextmanager
+def _one_kind_of_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PrebuiltError(explain(error)) from error

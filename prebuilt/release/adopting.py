@@ -1,0 +1,94 @@
+"""Adopts a file that is named without an SConscript: a model's, or a download with no source."""
+
+import os
+import re
+
+from prebuilt.build import adopt
+from prebuilt.console import Console
+from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.inputs.declaration import Declaration, find_root, tinygrad_settings
+from prebuilt.records import check_file
+from prebuilt.records.built import Adopted
+from prebuilt.records.record import AnyRecord, Record
+from prebuilt.release import unpack
+from prebuilt.storage import digests, files
+from prebuilt.verify.declarations import as_shipped, from_record, standard_model, tinygrad_here
+
+
+def model_name(file: str) -> str:
+    return re.sub(r"(\.onnx|_tinygrad\.pkl|_metadata\.pkl|\.pkl)$", "", file)
+
+
+def require_digest(path: str, expected: str) -> None:
+    """A pickle is code, so this comes before anything loads it."""
+    if not re.fullmatch("[0-9a-fA-F]{64}", expected):
+        raise UsageError(f"{expected!r} is not a SHA-256", "give its 64 hexadecimal digits")
+    _require_file(path)
+    if (actual := digests.of_bytes(files.parts(path))) != expected.lower():
+        raise PrebuiltError(f"{path} has the SHA-256 {actual}, not {expected.lower()}", "download it again")
+
+
+def on_tinygrad(declaration: Declaration, tinygrad: str | None) -> Declaration:
+    if not tinygrad or "tinygrad" not in declaration.settings:
+        return declaration
+    if declaration.in_archive:
+        return declaration._replace(tinygrad=tinygrad)
+    chosen = tinygrad_settings(declaration.root, tinygrad, declaration.settings["tinygrad"].get("scope"))
+    return declaration._replace(tinygrad=tinygrad, settings=declaration.settings | {"tinygrad": chosen})
+
+
+def adopt_download(path: str, tinygrad: str, sha256: str, console: Console) -> None:
+    folder, file = os.path.split(path := files.whole_name(os.path.abspath(path)))
+    if not file.endswith(".pkl"):
+        raise UsageError(f"{path} is not a .pkl file", "name the model's pickle")
+    require_digest(path, sha256)
+    model = standard_model(os.path.realpath(folder), model_name(file))
+    adopt.adopt(for_pickle(file, model, tinygrad, console, is_alone=True), digests.Digests(), console)
+
+
+def for_pickle(file: str, model: Declaration, tinygrad: str | None, console: Console, is_alone: bool) -> Declaration:
+    """For a pickle with no ONNX file beside it. `model` is what one would declare.
+
+    With `is_alone`, the other file of its pair is taken only if it is recorded: nobody has vouched for it.
+    """
+    _require_file(os.path.join(model.folder, file))
+    tinygrad = tinygrad or (None if find_root(model.folder) else tinygrad_here())
+    if release := unpack.release_around(model.folder):
+        if (shipped := _owner(file, model.folder)) and _holds(shipped, model.folder, file):
+            return on_tinygrad(as_shipped(model.folder, shipped, str(release)), tinygrad)
+        unpack.open_to_others(release, tinygrad, console.say)
+    owner = _owner(file, model.folder)
+    record = owner or check_file.in_folder(model.folder).get(model.name)
+    is_received = isinstance(record, Record) and bool(record.layout.received_in)
+    if isinstance(owner, Record) and not _is_pinned(owner) and (not is_received or _holds(owner, model.folder, file)):
+        return on_tinygrad(from_record(model.folder, owner), tinygrad)
+    if record and not owner and not (_is_pinned(record) and {file, *record.outputs} <= set(model.outputs)):
+        raise PrebuiltError(f"{file} would be recorded as {model.name}, which is another's name", "rename the file")
+
+    pair = model.outputs if file in model.outputs else [file]
+    together = sorted(owner.outputs, reverse=True) if owner else pair  # a model comes before its metadata
+    if is_alone:
+        together = [name for name in together if name == file or (record and _holds(record, model.folder, name))]
+    elif not owner:
+        together = [name for name in together if files.exists(os.path.join(model.folder, name))]
+    model = on_tinygrad(model._replace(name=record.name) if record else model, tinygrad)
+    return adopt.without_source(model, together)
+
+
+def _owner(file: str, folder: str) -> AnyRecord | None:
+    return next((record for record in check_file.in_folder(folder).records() if file in record.outputs), None)
+
+
+def _require_file(path: str) -> None:
+    if not files.exists(path):
+        raise PrebuiltError(f"{path} is missing", "check the path")
+
+
+def _is_pinned(record: AnyRecord) -> bool:
+    return isinstance(record, Record) and record.built.adopted is Adopted.NO_SOURCE
+
+
+def _holds(record: AnyRecord, folder: str, name: str) -> bool:
+    """Whether that file is the one that it records."""
+    path = os.path.join(folder, name)
+    return files.exists(path) and digests.of_bytes(files.parts(path)) == record.outputs.get(name)

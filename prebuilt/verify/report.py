@@ -1,0 +1,126 @@
+"""What `prebuilt verify` finds under some paths: trees, single files, releases and folders of downloads."""
+
+import os
+from typing import NamedTuple
+
+from prebuilt.errors import PrebuiltError
+from prebuilt.protocol import ARCHIVE_SUFFIXES, UNPACKING, is_release
+from prebuilt.records import check_file, recipe
+from prebuilt.records.record import Record
+from prebuilt.storage import files
+from prebuilt.storage.digests import Digests
+from prebuilt.storage.documents import Json
+from prebuilt.verify import bumps, cures, unrecorded
+from prebuilt.verify.assess import Assessment
+from prebuilt.verify.tree import Tree, assess_file, assess_tree
+
+SCOPE = "checked from the records alone; scons prebuilt-verify also checks the SConscript's declarations"
+
+
+class Checks(NamedTuple):
+    tinygrad: str | None = None
+    signers: str | None = None
+    load: bool = False
+    no_cache: bool = False
+
+
+class Report(NamedTuple):
+    assessments: list[Assessment]
+    errors: list[str]
+    is_unreadable: bool
+
+    @property
+    def exit_status(self) -> int:
+        if self.is_unreadable:
+            return 2
+        return 0 if not self.errors and all(each.verdict.ok for each in self.assessments) else 1
+
+    def to_json(self) -> Json:
+        return {
+            "ok": not self.exit_status,
+            "records": list(map(_describe, self.assessments)),
+            "tinygrad_changes": bumps.headlines(self.assessments),
+            "errors": self.errors,
+            "scope": SCOPE,
+        }
+
+
+def on(paths: list[str], checks: Checks) -> Report:
+    releases = [path for path in paths if _is_release(path) or checks.signers]
+    known = Digests(None if checks.no_cache else os.path.realpath(paths[0]))
+    tree, unnamed = _assess([path for path in paths if path not in releases], known, checks.tinygrad)
+    known.save()
+    assessments, errors = _loaded(list(tree.assessments), checks), list(tree.unreadable)
+    is_unreadable = bool(tree.unreadable)
+    errors += [f"no record names {path}; build or adopt it, or name a folder" for path in unnamed]
+    for path in paths:
+        try:
+            if path in releases:
+                assessments += _release(path, checks)
+            errors += [f"{path}: {name} has lost its record; {unrecorded.CURE}" for name in unrecorded.remaining(path)]
+        except PrebuiltError as error:
+            errors += [f"{path}: {line.removeprefix(f'{path}: ')}" for line in str(error).splitlines()]
+            is_unreadable |= error.exit_status == 2
+    if not assessments and not errors:
+        errors = [f"no record under {', '.join(paths)}; build or adopt a pickle there, or name another folder"]
+    return Report(assessments, errors, is_unreadable)
+
+
+def _assess(paths: list[str], known: Digests, tinygrad: str | None) -> tuple[Tree, list[str]]:
+    """Also returns the files among the paths that no record names."""
+    single = {
+        path: assess_file(path, known, tinygrad) for path in paths if files.exists(path) and not path.endswith(".json")
+    }
+    trees = [assess_tree([path for path in paths if path not in single], known, tinygrad), *single.values()]
+    found = {(each.declaration.folder, each.declaration.name): each for tree in trees for each in tree.assessments}
+    unreadable = dict.fromkeys(error for tree in trees for error in tree.unreadable)
+    return Tree(list(found.values()), list(unreadable)), [path for path in single if not single[path].assessments]
+
+
+def _is_release(path: str) -> bool:
+    if os.path.exists(os.path.join(path, UNPACKING)):
+        from prebuilt.release.unpack import finish_interrupted
+
+        finish_interrupted(path)
+    return is_release(path) if os.path.isdir(path) else path.endswith(ARCHIVE_SUFFIXES)
+
+
+def _loaded(assessments: list[Assessment], checks: Checks) -> list[Assessment]:
+    if not checks.load:
+        return assessments
+    from prebuilt.jobs.load_check import with_load_checks
+
+    return with_load_checks(assessments)
+
+
+def _release(path: str, checks: Checks) -> list[Assessment]:
+    from prebuilt.release import contents
+
+    with contents.opened(path) as (folder, members):
+        release = contents.check(folder, members, checks.signers, checks.tinygrad)
+        found = [each.noting(release.signer_note) for each in _loaded(release.assessments, checks)]
+        return [_shown_in(path, os.path.relpath(each.declaration.folder, folder.resolve()), each) for each in found]
+
+
+def _shown_in(release: str, inside: str, found: Assessment) -> Assessment:
+    """Named by its place in the archive, not by the folder that it was unpacked into."""
+    declaration = found.declaration._replace(folder=os.path.join(release, inside))
+    return Assessment(declaration, found.record, found.facts, found.package)
+
+
+def _describe(found: Assessment) -> Json:
+    record, judged = found.record, found.verdict
+    assert record
+    return {
+        "name": record.name,
+        "check_file": os.path.relpath(os.path.join(found.declaration.folder, check_file.NAME)),
+        "key": recipe.key(record.recipe) if isinstance(record, Record) else None,
+        "target": record.target,
+        "ok": found.verdict.ok,
+        "state": judged.state.value,
+        "reasons": list(judged.reasons),
+        "notes": list(judged.notes),
+        "unchecked": list(judged.unchecked),
+        "outputs": record.outputs,
+        "cure": cures.cure(found),
+    }
