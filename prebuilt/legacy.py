@@ -14,7 +14,7 @@ from prebuilt.records import tinygrad_tree, verdict
 from prebuilt.records.check_file import CheckFile
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import AnyRecord, LegacyRecord, Record
-from prebuilt.storage import durable, files
+from prebuilt.storage import clock, durable, files
 from prebuilt.storage.digests import Digests
 from prebuilt.verify.assess import assess_record
 from prebuilt.verify.declarations import from_record
@@ -122,7 +122,9 @@ class Script:
             pickle = ModelSpec.named(model_name).pickle
             if previous and previous.outputs.get(pickle) == record.outputs[pickle]:
                 inputs_changed = isinstance(previous, Record) or previous.signature not in (None, record.signature)
-                if inputs_changed and os.path.getmtime(outputs[pickle].parts[0]) <= os.path.getmtime(check_path):
+                paths = outputs[pickle].parts[0], check_path
+                compiled, recorded = (clock.by_age(os.stat(path).st_mtime_ns) for path in paths)
+                if inputs_changed and compiled <= recorded:
                     raise PrebuiltError(f"the inputs of {model_name} changed, but {pickle} did not", "compile it first")
             durable.replace(check_path, checks.with_record(record))
 

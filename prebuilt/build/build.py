@@ -77,6 +77,10 @@ class _PassedOn(PrebuiltError):
     """This place cannot make it, and there is another."""
 
 
+class _Unneeded(_Excused):
+    """This machine does not run the build, so not even a device stops for it."""
+
+
 class Build:
     def __init__(
         self, declaration: Declaration, spec: Spec, options: Options, known: Digests, console: Console
@@ -94,7 +98,8 @@ class Build:
             if self.options.push and self.options.shared and not self.declaration.is_local:
                 self._push(self.options.shared, is_new)
         except _Excused as excuse:
-            is_needed = not self.declaration.is_local and (self.options.mode is Mode.FROZEN or machine.is_device())
+            stops_the_car = machine.is_device() and not isinstance(excuse, _Unneeded)
+            is_needed = not self.declaration.is_local and (self.options.mode is Mode.FROZEN or stops_the_car)
             if self.options.strict or is_needed:
                 raise
             self.console.warn(f"warning: {excuse.cause}")
@@ -111,19 +116,16 @@ class Build:
         is_being_built = Stage(folder, self.declaration.name).path.exists() and os.access(folder, os.W_OK)
         if not is_being_built and self._reuses(found or self._assess()):
             return False
-        limit = cache.limit()  # a bad setting stops the build before it starts
         for venue in self.options.venues:
             self.venue = venue
             try:
-                with self._stage() as staged:
+                with cache.kept_within_limit(), self._stage() as staged:
                     if self._reuses(found := self._assess()):  # the build that we waited for may have made it
                         return False
                     self._make(found, staged)
                 break
             except _PassedOn as reason:
                 self.console.say(f"{self.name}: not on {venue.name}: {reason}")
-        with contextlib.suppress(OSError):
-            cache.evict(cache.writable_folder(), limit)
         return True
 
     def _stage(self) -> contextlib.AbstractContextManager[Stage]:
@@ -153,6 +155,8 @@ class Build:
                 found, f"--prebuilt=frozen changes nothing\n{cures.cure(found, self.options.scons)}".strip()
             )
         needs_inputs = self.forced or not judged.has_good_bytes
+        if unfetched := obstacles.outputs_in_lfs(found) or (needs_inputs and obstacles.chunks_in_lfs(found)):
+            self._excuse_if_unneeded(found, unfetched)
         if fault := obstacles.outputs_in_lfs(found) or (needs_inputs and obstacles.unreadable_input(found)):
             raise PrebuiltError(f"{self.name} cannot be built: {fault}\n{UNTOUCHED}")
         if needs_inputs and (obstacle := obstacles.absent_inputs(found)):
@@ -162,6 +166,10 @@ class Build:
                 raise _Excused(f"{self._why(found)}\nit waits for another build: {obstacle.partition(';')[0]}")
             raise self._cannot(found, obstacle)
         return False
+
+    def _excuse_if_unneeded(self, found: Assessment, unfetched: str) -> None:
+        if self.declaration.is_local or not obstacles.is_run_here(found) or self._not_ready:
+            raise _Unneeded(f"{self.name} is not built: {unfetched}")
 
     def _why(self, found: Assessment) -> str:
         state = "to be compiled again, by force" if found.verdict.ok else bumps.in_brief(found).summary()
@@ -213,10 +221,14 @@ class Build:
         return None
 
     def _compile(self, found: Assessment, staged: Stage) -> Record:
+        if unfetched := obstacles.inputs_in_lfs(found):
+            self._excuse_if_unneeded(found, unfetched)
         with self._job(found, found.facts.recipe, staged) as job:
-            if obstacle := obstacles.inputs_in_lfs(found):
-                raise PrebuiltError(obstacle)
+            if unfetched:
+                raise PrebuiltError(unfetched)
             self.console.say_once(self._why(found))
+            if (used := cache.writable_folder()) != cache.usual_folder():
+                self.console.advise(f"{cache.usual_folder()} is not yours alone to write, so the cache is {used}")
             built = self.venue.executor.compile(job, self.spec)
             observed = pinning.pin(job, self.known)
             built = provenance.with_origins(built, job, observed)

@@ -6,7 +6,7 @@ from typing import Protocol
 from prebuilt import machine
 from prebuilt.build import audit, stood_in
 from prebuilt.errors import PrebuiltError
-from prebuilt.jobs import command_steps, model_steps, observing, rerunning
+from prebuilt.jobs import command_steps, model_steps, observing, references, rerunning
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks import misfits
@@ -49,6 +49,7 @@ class Local:
                     ) from None
                 raise
         audit.require_as_declared(job)
+        references.say_if_absent(job)
         return stood_in.checked(_with_toolchain(with_misfits(built, job), job), job)
 
     def measure(self, job: Job, request: Measurement) -> Measured:

@@ -110,7 +110,7 @@ class _Pinner:
         ignored = git.ignored(declaration.root, filter(is_inside, {*read, *present, *absent, *listed, *self.links}))
         self._require_unchanged(self.counted(seen.changed) - ignored)
         pinned = {name: self._digest(name) for name in sorted(read - ignored)}
-        self._require_unchanged(name for name in pinned if self._changed_since_compile(name))
+        self._require_unchanged(self._changed_since_compile(pinned))
         left_out = ignored | made
         return Observed(
             files=pinned,
@@ -155,10 +155,12 @@ class _Pinner:
             raise PrebuiltError(f"the compile read {name}, which is a Git LFS pointer", "run git lfs pull")
         return digest
 
-    def _changed_since_compile(self, name: str) -> bool:
-        summary = self.job.stage.path / observing.SIGHTINGS
-        changed = max(os.stat(part).st_ctime_ns for part in files.parts(self.declaration.path(name)))
-        return summary.exists() and changed > summary.stat().st_ctime_ns
+    def _changed_since_compile(self, names: Iterable[str]) -> list[str]:
+        if not self.job.since_compile:
+            return []
+        is_since = self.job.since_compile.end()
+        parts = ((name, part) for name in names for part in files.parts(self.declaration.path(name)))
+        return [name for name, part in parts if is_since(os.stat(part).st_ctime_ns)]
 
     def _require_unchanged(self, changed: Iterable[str]) -> None:
         for name in sorted(changed):

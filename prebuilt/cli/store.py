@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     root, limit = cache.folder(), cache.limit()
     if arguments.action == "gc":
-        freed = cache.evict(root, limit if arguments.max_mb is None else arguments.max_mb << 20, spare_recent=False)
+        freed = cache.evict(root, limit if arguments.max_mb is None else arguments.max_mb << 20)
         print(f"freed {freed / 2**20:.1f} MiB")
         return 0
     print(root)

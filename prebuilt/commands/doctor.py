@@ -3,7 +3,10 @@
 import argparse
 import os
 import platform
+import shutil
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 from prebuilt import machine
 from prebuilt.build.places import EMULATOR, venues
@@ -18,6 +21,7 @@ from prebuilt.jobs.tasks.misfits import Aid
 from prebuilt.loading import toolchain
 from prebuilt.records import flags
 from prebuilt.storage import cache
+from prebuilt.version import VERSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _row("scons-prebuilt", VERSION)
+    if machine.is_device():
+        _describe_device()
     _row("python", f"{platform.python_version()} on {platform.system()} {machine.architecture()}")
     for name, install in (("scons", ""), ("numpy", ""), ("onnxruntime", "[qualify]")):
         _row(name, toolchain.version_of(name) or f"missing: pip install 'scons-prebuilt{install}'")
-    _row("cache", cache.writable_folder())
+    _row("cache", f"{cache.writable_folder()}, with {shutil.disk_usage(cache.writable_folder()).free >> 20} MiB free")
     reached = [
         _try_service(label, url, check)
         for label, url, check in (
@@ -55,17 +62,31 @@ def run(arguments: argparse.Namespace) -> int:
         except PrebuiltError as error:
             cause = error.cause if isinstance(error, ChildFailed) else str(error)
             _row(f"profile {profile}", f"no: {cause.splitlines()[0][:200]}")
-    if "cpu" in usable and toolchain.version_of("scons"):
-        reached.append(_try_checks_and_savings(package))
+    tried_on = "qcom" if machine.is_device() else "cpu"
+    if tried_on in usable and toolchain.version_of("scons"):
+        reached.append(_try_checks_and_savings(package, tried_on))
+    if machine.is_device():
+        reached.append(tried_on in usable)
+        print("\nThe authors of scons-prebuilt have no device. Please send them this report.")
     return 0 if all(reached) and (usable or arguments.on) else 1
 
 
-def _try_checks_and_savings(package: str) -> bool:
+def _describe_device() -> None:
+    """Nothing that identifies the device or its owner."""
+    for label, path in (("device", "/sys/firmware/devicetree/base/model"), ("AGNOS", "/VERSION")):
+        _row(label, Path(path).read_text(errors="replace").strip("\0\n") if os.path.exists(path) else "unknown")
+    _row("kernel", platform.release())
+    _row("clock", time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(time.time())))
+
+
+def _try_checks_and_savings(package: str, profile: str) -> bool:
     try:
-        obstacles = tryout.obstacles(package)
+        obstacles = tryout.obstacles(package, profile)
     except PrebuiltError as error:
         _row("checks", f"no: {error}")
         return False
+    if profile != "cpu":
+        _row("on the GPU", "yes: a tiny model was built and loaded, and computed the right numbers")
     for what, why in obstacles.items():
         _row("saving" if isinstance(what, Aid) else "check", f"no: {what}, since {why}" if why else f"yes: {what}")
     return True

@@ -1,5 +1,6 @@
 """Finds which checks and savings fit a tinygrad, by building a tiny model and a script on it."""
 
+import importlib.util
 import os
 import re
 import struct
@@ -20,9 +21,9 @@ _WIDTH = 64
 _RULES = """
 import prebuilt
 env = Environment(tools=[prebuilt.generate])
-cpu = dict(profile="cpu", tinygrad={checkout!r})
-env.PrebuiltModel("model.onnx", **cpu)
-env.PrebuiltCommand("script.pkl", ["script.py", "model.onnx"], "python3 ${{SOURCES.abspath}} $TARGET", **cpu)
+common = dict(profile={profile!r}, tinygrad={checkout!r})
+env.PrebuiltModel("model.onnx", **common)
+env.PrebuiltCommand("script.pkl", ["script.py", "model.onnx"], "python3 ${{SOURCES.abspath}} $TARGET", **common)
 """
 _SCRIPT = f"""
 import pickle, sys
@@ -36,23 +37,39 @@ for _ in range(3):
 with open(sys.argv[2], "wb") as file:
     pickle.dump(jit, file)
 """
+# The weights are those of the second build. Float16 holds these products exactly.
+_DAEMON = f"""
+import sys
+import numpy as np
+import prebuilt
+from tinygrad import Tensor
+x = np.arange({_WIDTH}, dtype=np.float32)[None] % 8
+y = prebuilt.load("model_tinygrad.pkl")(x=Tensor(x, device="NPY")).numpy()
+sys.exit(None if np.array_equal(y, x * (2 + np.arange({_WIDTH}))) else f"it computed {{y.tolist()}}")
+"""
 
 
-def obstacles(package: str) -> dict[str, str]:
-    """For each check and saving, why it does not work; empty if it does. All is tried on the CPU."""
+def obstacles(package: str, profile: str) -> dict[str, str]:
+    """For each check and saving, why it does not work; empty if it does. Raises unless the model loads and is right."""
     with tempfile.TemporaryDirectory(prefix="prebuilt-") as scratch:
         (tree := Path(scratch, "tree")).mkdir()
         (checkout := Path(scratch, "checkout")).mkdir()
         (checkout / "tinygrad").symlink_to(package)
-        (tree / "SConstruct").write_text(_RULES.format(checkout=str(checkout)), encoding="utf-8")
+        (tree / "SConstruct").write_text(_RULES.format(profile=profile, checkout=str(checkout)), encoding="utf-8")
         (tree / "script.py").write_text(_SCRIPT, encoding="utf-8")
         said = _build(tree, weight=1) + (again := _build(tree, weight=2))
+        if profile != "cpu":
+            _run(tree, "running the trial model", "-c", _DAEMON)
         built = [record.built for record in check_file.in_folder(tree).records() if isinstance(record, Record)]
     found = dict(re.findall("built without (.*?): (.*)", said))
     if "; 0 lowered" not in again:
         found.setdefault(Aid.KERNEL_CACHE, "a second build lowered its kernels again")
-    if "into an earlier capture" not in again:
+    if profile != "cpu":
+        found[Aid.TEMPLATES] = "a capture on a GPU rests on timings"
+    elif "into an earlier capture" not in again:
         found.setdefault(Aid.TEMPLATES, "a second build captured its JIT again")
+    if not importlib.util.find_spec("onnxruntime"):
+        found[Check.MODELS] = "onnxruntime is not installed"
     for each in built:
         found |= each.unchecked
         if "replay" not in each.checks:
@@ -62,15 +79,20 @@ def obstacles(package: str) -> dict[str, str]:
 
 
 def _build(tree: Path, weight: float) -> str:
-    """With a cache of its own, and none of the user's stores or machines."""
     (tree / "model.onnx").write_bytes(_model(weight))
+    return _run(tree, "a trial build", "-m", "SCons", "-Q", "-j2")
+
+
+def _run(tree: Path, what: str, *arguments: str) -> str:
+    """With a cache of its own, and none of the user's stores or machines."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PREBUILT_", "SCONS"))}
     variables["PREBUILT_CACHE"] = str(tree.with_name("cache"))
-    variables["PYTHONPATH"] = os.pathsep.join([str(Path(prebuilt.__file__).parent.parent), *filter(None, sys.path)])
-    command = [sys.executable, "-m", "SCons", "-Q", "-j2"]
+    ours = (tree.with_name("checkout"), Path(prebuilt.__file__).parent.parent)
+    variables["PYTHONPATH"] = os.pathsep.join([*map(str, ours), *filter(None, sys.path)])
+    command = [sys.executable, *arguments]
     ended = subprocess.run(command, cwd=tree, env=variables, capture_output=True, text=True, errors="replace")
     if ended.returncode:
-        raise PrebuiltError(f"a trial build failed: {ended.stderr.strip()}")
+        raise PrebuiltError(f"{what} failed: {ended.stderr.strip()}")
     return ended.stdout
 
 

@@ -17,6 +17,7 @@ from prebuilt.storage import digests, durable, files, pickles
 from prebuilt.storage.replaced import digest_of, save_copy
 
 ENDED = "ended"  # made as the command ends, even if we were killed
+JOURNAL = "journal.json"  # written just before the command starts
 _KILL_NS = 50_000_000  # a command may write for this long after that
 
 
@@ -79,12 +80,18 @@ class Guard:
         return False
 
     def _is_the_commands(self, path: Path, wrote: bool) -> bool:
-        ended = self.stage / ENDED
-        if ended.exists() and path.stat().st_ctime_ns > ended.stat().st_ctime_ns + _KILL_NS:
+        if self._changed_after_command(path):
             return False
         if self._is_recorded(self.folder / files.whole_name(path.name)):
             return False
         return wrote or _is_broken(path)
+
+    def _changed_after_command(self, path: Path) -> bool:
+        if not (self.stage / ENDED).exists():
+            return False
+        began, changed, ended = (each.stat().st_ctime_ns for each in (self.stage / JOURNAL, path, self.stage / ENDED))
+        # A time before its beginning is a later one too, from a clock that has since been put back.
+        return began <= ended and not began <= changed <= ended + _KILL_NS
 
     def _is_recorded(self, path: Path) -> bool:
         record = check_file.in_folder(self.folder).get(self.name)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.install.guard import Guard
+from prebuilt.install.guard import JOURNAL, Guard
 from prebuilt.protocol import STAGE_PREFIX
 from prebuilt.records import check_file, listings
 from prebuilt.records import record as records
@@ -41,7 +41,7 @@ class Stage:
         self.folder, self.name = Path(folder), name
         self.path = self.folder / f"{STAGE_PREFIX}{name}"
         self.out = self.path / "out"
-        self._journal = self.path / "journal.json"
+        self._journal = self.path / JOURNAL
         self._next_check_file = self.path / "next.json"
 
     def install(self, record: AnyRecord, say: Callable[[str], None]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from prebuilt.jobs.child import Child
 from prebuilt.jobs.environment import CacheUse, Environment
 from prebuilt.records import recipe
 from prebuilt.records.recipe import Recipe, Role
-from prebuilt.storage import digests, durable, files, pickles
+from prebuilt.storage import clock, digests, durable, files, pickles
 
 
 class Invocation(NamedTuple):
@@ -26,6 +26,7 @@ class Invocation(NamedTuple):
     jobs: int | None = None  # its -j, if one was given
     is_far: bool = False  # then the job works on a copy of the tree
     cache_use: CacheUse | None = None  # None leaves it to this process's variables
+    ask_sender: Callable[[Path, Path], None] | None = None  # puts its onnxruntime's answer to one file in the other
 
 
 class Job:
@@ -42,6 +43,7 @@ class Job:
         self.stage, self.console, self.name = stage, console, declaration.label
         self.invocation = invocation
         self.unknown_containers: dict[str, str] = {}  # the outputs that are pinned by their bytes alone, and why
+        self.since_compile: clock.Period | None = None
         self._targets: dict[digests.Stamp, list[str]] = {}
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.install import events
-from prebuilt.jobs import observing
+from prebuilt.jobs import observing, references
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks import compiling
@@ -13,7 +13,7 @@ def ask_onnxruntime(job: Job, model: StagedModel) -> None:
     if not model.has_onnxruntime:
         return
     try:
-        job.helper.task("running onnxruntime", compiling.ANSWER_PROBES, model)
+        references.task(job, "running onnxruntime", compiling.ANSWER_PROBES, model)
     except ChildFailed as failure:
         model.references.unlink(missing_ok=True)
         job.console.say(f"{job.name}: not compared with onnxruntime, which crashed: {failure.cause}")

@@ -1,6 +1,5 @@
 """The steps of a PrebuiltModel: its metadata and its compile."""
 
-import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from prebuilt.console import Interrupted
 from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.inputs import onnx
-from prebuilt.jobs import model_checks
+from prebuilt.jobs import model_checks, references
 from prebuilt.jobs.child import KILLED, ChildFailed
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks import compiling, misfits
@@ -124,7 +123,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Sta
         is_large=size > LARGE_MODEL_BYTES,
         is_builtin=not isinstance(job.recipe["compiler"], str),
         samples=samples or None,
-        has_onnxruntime=bool(importlib.util.find_spec("onnxruntime")),
+        has_onnxruntime=references.are_available(job),
     )
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from prebuilt.jobs import launcher
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.shell_reader import Reader
 from prebuilt.jobs.tasks import startup
-from prebuilt.storage import documents, typed
+from prebuilt.storage import clock, documents, typed
 
 SIGHTINGS = "sightings.json"  # in the stage
 
@@ -35,6 +35,7 @@ class Sightings(NamedTuple):
 
     def save(self, job: Job) -> None:
         (job.stage.path / SIGHTINGS).write_bytes(documents.canonical(typed.to_json(self)))
+        job.since_compile = clock.Period(job.stage.path)
 
 
 def sightings_of(job: Job) -> Sightings:
@@ -57,7 +58,7 @@ def observed(job: Job) -> Iterator[None]:
         root=job.declaration.root, withheld=withheld, is_far=job.invocation.is_far
     )
     log.write_bytes(b"")
-    began = log.stat().st_ctime_ns
+    compiling = clock.Period(job.stage.path)
     with tempfile.TemporaryDirectory(prefix="prebuilt-") as folder:
         settings = {startup.VARIABLE: environment.for_child(job.stage.path)[startup.VARIABLE]}
         environment.python = str(launcher.add_python(Path(folder), settings))
@@ -69,7 +70,7 @@ def observed(job: Job) -> Iterator[None]:
             pythons = _read_programs(job)
             environment.settings, environment.variables, environment.python = before
             reported = events.read(log)
-            _sum_up(reported, job.declaration.root, began).save(job)
+            _sum_up(reported, job.declaration.root, compiling.end()).save(job)
     _require_hooks(pythons, reported)
 
 
@@ -111,7 +112,7 @@ def _require_hooks(pythons: list[list[str]], reported: list[Event]) -> None:
             )
 
 
-def _sum_up(reported: list[Event], root: str, began: int) -> Sightings:
+def _sum_up(reported: list[Event], root: str, is_during: Callable[[int], bool]) -> Sightings:
     def status(name: str) -> os.stat_result | None:
         try:
             return os.stat(os.path.join(root, name))
@@ -119,7 +120,7 @@ def _sum_up(reported: list[Event], root: str, began: int) -> Sightings:
             return None
 
     def is_new(name: str) -> bool:
-        return (now := status(name)) is None or now.st_ctime_ns >= began
+        return (now := status(name)) is None or is_during(now.st_ctime_ns)
 
     def named(kind: Kind) -> list[str]:
         return list(dict.fromkeys(fields[0] for each, fields in reported if each is kind))
@@ -135,7 +136,7 @@ def _sum_up(reported: list[Event], root: str, began: int) -> Sightings:
     for kind, fields in reported:
         if kind is Kind.READ or (kind is Kind.NAMED and not is_made(fields[0])):
             name, stamp = fields
-            was_there = int(stamp.rpartition(" ")[2]) < began
+            was_there = not is_during(int(stamp.rpartition(" ")[2]))
             is_temporary = not was_there and (is_made(name) or not status(name))
             if not is_temporary:
                 stamps.setdefault(name, set()).add(stamp)

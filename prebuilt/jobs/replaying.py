@@ -1,12 +1,12 @@
 """Runs a command under the observer, and replays every JIT that it saved."""
 
 import contextlib
-import importlib.util
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from prebuilt.internals.jits import NAMES_IN_A_PICKLE
+from prebuilt.jobs import references
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks.jits import CONSULT, CONSULTING, NOTE, PROBED, REPLAY, Consult, Replay, Replayed
@@ -52,7 +52,7 @@ def replay(job: Job, folder: Path, notes: Path) -> Replayed:
 
 def ask_for_probes(job: Job, notes: Path) -> None:
     """Before the command runs, if there will be an onnxruntime to give them to."""
-    if recipe.inputs(job.recipe, recipe.Role.ONNX) and job.package and importlib.util.find_spec("onnxruntime"):
+    if recipe.inputs(job.recipe, recipe.Role.ONNX) and job.package and references.are_available(job):
         (notes / CONSULTING).touch()
 
 
@@ -64,7 +64,7 @@ def consult(job: Job, notes: Path) -> list[str]:
     sources = {digest: Path(job.declaration.path(name)) for name, digest in models.items()}
     request = Consult(sources, notes, flags.is_half(job.declaration.flags))
     try:
-        return job.helper.task("the comparison with onnxruntime", CONSULT, request)
+        return references.task(job, "the comparison with onnxruntime", CONSULT, request)
     except ChildFailed as crash:  # its own fault says nothing of the pickle
         job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
         return []

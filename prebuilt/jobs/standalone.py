@@ -24,9 +24,8 @@ def child_for(
     known.save()
     environment = Environment(with_flags, package, tinygrad_files, import_path)
     console = Console(quiet=not sys.stderr.isatty(), stream=sys.stderr)
-    with tempfile.TemporaryDirectory(prefix="prebuilt-") as scratch:
+    with cache.kept_within_limit(), tempfile.TemporaryDirectory(prefix="prebuilt-") as scratch:
         try:
             yield Child(name, environment, scratch, Path(scratch), console)
         finally:
             console.finished(name)
-    cache.evict(environment.cache, cache.limit())

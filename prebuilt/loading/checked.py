@@ -6,12 +6,13 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from prebuilt import machine
 from prebuilt.errors import IntegrityError, Misfit, PrebuiltError, explain
 from prebuilt.internals import devices
 from prebuilt.loading import jits, unpickling
+from prebuilt.loading.verified import FileChanged, VerifiedFile
 from prebuilt.protocol import BACKUP, STAGE_PREFIX
 from prebuilt.records import check_file, flags, recipe, tinygrad_tree, verdict
 from prebuilt.records.recipe import Recipe
@@ -25,17 +26,17 @@ class _Build(NamedTuple):
 
 
 def load(path: files.StrPath, device: str | None = None) -> object:
-    with _as_integrity_error(path):
-        found, record, data = _checked(os.path.abspath(path), device)
-    if isinstance(record, LegacyRecord):
-        warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
-    file = io.BytesIO(data)
-    try:
-        # A block goes on the pickle's own device, which a command need not have named.
-        target = record.target or (pickles.survey(file) if pickles.opcodes_length(file) else "")
-        return jits.ready_to_run(unpickling.Loader(file, target.partition(":")[0]).load())
-    except Exception as error:
-        raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
+    with _as_integrity_error(path), _checked(os.path.abspath(path), device) as ((found, record), file):
+        if isinstance(record, LegacyRecord):
+            warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
+        try:
+            # A block goes on the pickle's own device, which a command need not have named.
+            target = record.target or (pickles.survey(file) if pickles.opcodes_length(file) else "")
+            return jits.ready_to_run(unpickling.Loader(file, target.partition(":")[0]).load())
+        except FileChanged:
+            raise
+        except Exception as error:
+            raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
 
 
 def identity(path: files.StrPath, device: str | None = None) -> str:
@@ -58,27 +59,27 @@ def _as_integrity_error(path: files.StrPath) -> Iterator[None]:
         raise IntegrityError(path, explain(error), "a readable build", None) from None
 
 
-def _checked(path: str, device: str | None) -> tuple[str, AnyRecord, bytes]:
+@contextlib.contextmanager
+def _checked(path: str, device: str | None) -> Iterator[tuple[_Build, BinaryIO]]:
     """The bytes that were hashed are the bytes that get unpickled."""
+    from concurrent.futures import ThreadPoolExecutor
+
     first = _build_at(path)
     is_plain = first and (not first.record.target or os.path.basename(path) == f"{first.record.name}_metadata.pkl")
     selected = "" if is_plain else device or devices.chosen()
     path, record = first if first and is_plain else _choose(path, first, flags.target({"DEV": selected}))
-    parts = _parts(_set_aside(path, record) or path)
-    with files.open_parts(parts) as file:
-        data = file.read(sum(map(os.path.getsize, parts)))
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as other_core:
-        digest = other_core.submit(digests.sha256, data)
-        present = _recorded_recipe(record)
-        if record.target and not is_plain:
-            _provide_clang()
-            _require_device(path, record, selected, is_argument=bool(device))
-            if "tinygrad" in present:
-                present = _with_imported_tinygrad(present)
-    _judge(path, record, digest.result(), present, files.pointer_oid(data[: files.POINTER_BYTES + 1]) is not None)
-    return path, record, data
+    with files.open_parts(_parts(_set_aside(path, record) or path)) as file:
+        in_lfs = files.pointer_oid(file.read(files.POINTER_BYTES + 1)) is not None
+        with ThreadPoolExecutor(1) as other_core:
+            hashed = other_core.submit(VerifiedFile, file)
+            present = _recorded_recipe(record)
+            if record.target and not is_plain:
+                _provide_clang()
+                _require_device(path, record, selected, is_argument=bool(device))
+                if "tinygrad" in present:
+                    present = _with_imported_tinygrad(present)
+        _judge(path, record, hashed.result().digest, present, in_lfs)
+        yield _Build(path, record), io.BufferedReader(hashed.result())
 
 
 def _recorded_recipe(record: AnyRecord) -> Recipe:

@@ -12,7 +12,7 @@ from prebuilt.internals import buffers, relying
 from prebuilt.internals.buffer_numbers import Renumbering, has_numbers
 from prebuilt.storage import pickles
 
-_COPY_BYTES = 32 << 20
+_COPY_BYTES = 4 << 20
 
 
 class Loader(pickle.Unpickler):

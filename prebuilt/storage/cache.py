@@ -1,13 +1,15 @@
 """The user's local caches. Anything in them may vanish or rot, and is then a miss."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import time
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from prebuilt import machine
 from prebuilt.errors import UsageError
-from prebuilt.storage import files
+from prebuilt.storage import clock, files
 
 # Each area's part of the size limit.
 SHARES = {
@@ -20,15 +22,29 @@ SHARES = {
     "stat": 0.01,
     "aihub": 0.01,
 }
-_IN_USE_SECONDS = 600
 
 
-def folder() -> str:
+class Entry(NamedTuple):
+    used: int  # the time of its last use
+    size: int
+    path: str
+
+
+def usual_folder() -> str:
     if chosen := os.environ.get("PREBUILT_CACHE"):
         return os.path.abspath(chosen)
     if machine.is_device():
         return "/data/scons-prebuilt"  # the home folder there is small, and is lost at a reboot
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scons-prebuilt")
+
+
+def folder() -> str:
+    """Where another user has the usual one, as root does after a `sudo scons`, ours lies beside it."""
+    usual = usual_folder()
+    with contextlib.suppress(OSError):
+        if os.stat(usual).st_uid != os.getuid():
+            return f"{usual}-{os.getuid()}"
+    return usual
 
 
 def writable_folder() -> str:
@@ -84,27 +100,42 @@ def limit() -> int:
     return int(text) << 20
 
 
-def contents(area: str) -> list[tuple[float, int, str]]:
-    """Time of last use, size and path of each file, oldest first."""
+def contents(area: str) -> list[Entry]:
+    """Oldest first."""
     found = []
     for parent, _, names in os.walk(area):
         for name in names:
             with contextlib.suppress(OSError):
                 status = os.lstat(path := os.path.join(parent, name))
-                found.append((status.st_mtime, status.st_size, path))
-    return sorted(found)
+                found.append(Entry(status.st_mtime_ns, status.st_size, path))
+    return sorted(found, key=lambda entry: clock.by_age(entry.used))
 
 
-def evict(root: str, total: int, spare_recent: bool = True) -> int:
+@contextlib.contextmanager
+def kept_within_limit() -> Iterator[None]:
+    """Afterwards evicts, but nothing that was used since this process first came here. A message may have named it."""
+    total, root = limit(), writable_folder()
+    unused = _first_seen(root)
+    yield
+    with contextlib.suppress(OSError):
+        disk = os.statvfs(root)  # a device's /tmp holds 150 MB
+        evict(root, min(total, disk.f_blocks * disk.f_frsize // 2 or total), unused)
+
+
+@functools.cache
+def _first_seen(root: str) -> frozenset[Entry]:
+    return frozenset(entry for area in SHARES for entry in contents(os.path.join(root, area)))
+
+
+def evict(root: str, total: int, only: Collection[Entry] | None = None) -> int:
     """Delete the least recently used files of each area until it fits. Returns the bytes freed."""
     freed = 0
     for area, share in SHARES.items():
         entries = contents(os.path.join(root, area))
-        excess = sum(size for _, size, _ in entries) - total * share
-        for used, size, path in entries:
-            if excess <= 0 or (spare_recent and time.time() - used < _IN_USE_SECONDS):
-                break
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-                excess, freed = excess - size, freed + size
+        excess = sum(entry.size for entry in entries) - total * share
+        for entry in entries:
+            if excess > 0 and (only is None or entry in only):
+                with contextlib.suppress(OSError):
+                    os.unlink(entry.path)
+                    excess, freed = excess - entry.size, freed + entry.size
     return freed

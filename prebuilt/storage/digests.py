@@ -10,12 +10,11 @@ from typing import NamedTuple, TypeVar
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.storage import cache, files
+from prebuilt.storage.clock import TICK_NS
 
 T = TypeVar("T")
 Stamp = tuple[str, int, int, int, int, int]
 EMPTY = hashlib.sha256().hexdigest()
-# A file changed this recently could change again without its times changing.
-_SETTLE_NS = 2_000_000_000
 _MAX_ENTRIES = 20_000
 
 
@@ -49,7 +48,7 @@ def _content(paths: list[str]) -> tuple[str, bool]:
             with open(path, "rb") as file:
                 oid = files.pointer_oid(file.read())
             if oid and len(paths) > 1:
-                raise files.PointerError(f"{os.path.basename(path)} is a Git LFS pointer", "run git lfs pull")
+                raise files.PointerError(f"{os.path.basename(path)} {files.UNFETCHED}", "run git lfs pull")
             if oid:
                 return oid, True
     return of_bytes(paths), False
@@ -87,9 +86,11 @@ class Digests:
         entry = self.known.get(key)
         if entry and entry[0] == _fingerprint(stamps):
             return entry[1]  # type: ignore[return-value]
-        settled = self.clock() - _SETTLE_NS
+        now = self.clock()
         value = compute(paths)
-        if all(max(each[4:]) < settled for each in stamps) and stamps == [stamp(path) for path in paths]:
+        # A file whose time is the present one could change again, and keep that time.
+        is_settled = all(abs(changed - now) > TICK_NS for each in stamps for changed in each[4:])
+        if is_settled and stamps == [stamp(path) for path in paths]:
             self.known.pop(key, None)
             self.known[key] = _fingerprint(stamps), value
             self.changed = True

@@ -15,6 +15,7 @@ MANIFEST = ".chunkmanifest"
 MAX_CHUNKS = 9999
 BLOCK = 1 << 20
 POINTER_BYTES = 1024
+UNFETCHED = "is a Git LFS pointer"
 
 
 def pointer_oid(start: bytes) -> str | None:
@@ -57,7 +58,7 @@ def parts(path: StrPath) -> list[str]:
         return [os.fspath(path)]
     name = os.path.basename(manifest)
     if pointer_oid(text):
-        raise PointerError(f"{name} is a Git LFS pointer", "run git lfs pull")
+        raise PointerError(f"{name} {UNFETCHED}", "run git lfs pull")
     if not text.strip().isdigit() or not 0 < int(text) <= MAX_CHUNKS:
         raise PrebuiltError(f"{name} holds {text[:20]!r}, not a count of chunks")
     chunks = chunk_names(os.fspath(path), int(text))

@@ -22,8 +22,9 @@ def save_copy(path: Path, digest: str) -> Path:
     saved = root / "replaced" / f"{digest[:12]}-{path.name}"
     if digest_of(saved) != digest:
         saved.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, saved)
-        durable.flush(saved)
+        with files.replacing(saved, racing=True) as partial:  # on a full disk, half a copy must not stay
+            shutil.copyfile(path, partial)
+            durable.flush(partial)
         durable.flush(saved.parent)
     cache.mark_used(saved)
     return saved

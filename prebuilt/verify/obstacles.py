@@ -6,7 +6,7 @@ from collections.abc import Callable
 from prebuilt import machine
 from prebuilt.errors import UNTOUCHED, PrebuiltError
 from prebuilt.records import check_file, flags, recipe, verdict
-from prebuilt.storage import pickles
+from prebuilt.storage import files, pickles
 from prebuilt.verify.assess import Assessment
 
 
@@ -55,6 +55,16 @@ def outputs_in_lfs(found: Assessment) -> str:
 
 def inputs_in_lfs(found: Assessment) -> str:
     return _in_lfs(list(found.facts.pointers))
+
+
+def chunks_in_lfs(found: Assessment) -> str:
+    return next((fault for fault in found.facts.input_faults if files.UNFETCHED in fault), "")
+
+
+def is_run_here(found: Assessment) -> bool:
+    device = recipe.target(found.facts.recipe).partition(":")[0]
+    has_hardware = flags.has_own_driver(found.declaration.flags) or machine.has_gpu(device)
+    return found.facts.runs_here and has_hardware
 
 
 def _in_lfs(names: list[str]) -> str:

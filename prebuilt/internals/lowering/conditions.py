@@ -5,8 +5,10 @@ change as it runs.
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
+import mmap
 import os
 import re
 import shutil
@@ -22,6 +24,7 @@ from prebuilt.internals.patching import Patches
 _IDLE_SETTINGS = ("DEBUG", "CAPTURING", "ALLOW_DEVICE_USAGE", "PARALLEL", "JIT", "JIT_BATCH_SIZE")
 # What a renderer keeps of the last kernel that it rendered.
 _RENDERER_SCRATCH = ("r", "b", "uops", "texs", "wmma_r", "param_idx", "param_sz", "ibo_idx", "img_idx")
+_MS_ASYNC = 1
 _COMPILER_LIBRARY = re.compile(r"/\S*(?:llvm|comgr|mesa|nvrtc|nvjitlink|opencl)[^/\s]*$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -54,6 +57,7 @@ class Conditions:
 
     def of_renderer(self, renderer: Any) -> str:
         attributes = {key: value for key, value in vars(renderer).items() if key not in _RENDERER_SCRATCH}
+        attributes = {key: value for key, value in attributes.items() if not _is_address(value)}
         if (compiler := attributes.pop("compiler", None)) is not None:
             attributes["compiler"] = type(compiler)
         return _digest(_described(type(renderer).__name__, [type(renderer), attributes]))
@@ -82,7 +86,15 @@ class Conditions:
 def _is_data_or_code(value: Any) -> bool:
     if callable(value):
         return not is_from("prebuilt", value) and not is_from("ctypes", value)
-    return isinstance(value, str | bytes | int | float | list | tuple | dict)
+    return isinstance(value, str | bytes | int | float | list | tuple | dict) and not _is_address(value)
+
+
+def _is_address(value: Any) -> bool:
+    """A library's handle may be kept as a plain int, as Qualcomm's compiler's is. It is another in each process."""
+    if type(value) is not int or not 0 < value < 1 << 64 or value % ctypes.sizeof(ctypes.c_void_p):
+        return False
+    page = ctypes.c_void_p(value - value % mmap.PAGESIZE)
+    return bool(ctypes.CDLL(None).msync(page, ctypes.c_size_t(1), _MS_ASYNC) == 0)  # it fails where nothing is mapped
 
 
 def _described(name: str, value: Any) -> str:

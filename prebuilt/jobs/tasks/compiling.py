@@ -8,6 +8,8 @@ from prebuilt.inputs import onnx
 from prebuilt.jobs.tasks import Nothing, Task
 from prebuilt.storage.typed import Label
 
+QUESTIONS = "questions"  # a folder in the stage, if onnxruntime is on the machine that sent the job
+
 
 class Extract(NamedTuple):
     source: Path
@@ -58,6 +60,12 @@ class Compiled(NamedTuple):
     lowered: int | None  # None without the kernel cache
 
 
+class Question(NamedTuple):
+    path: Path
+    answer: Path
+    sources: dict[str, Path]  # the job's inputs, by digest
+
+
 class Started(NamedTuple):
     renderer: str
 
@@ -65,6 +73,7 @@ class Started(NamedTuple):
 EXTRACT = Task("worker.compile.metadata.extract", Extract, Nothing)
 COMPILE = Task("worker.compile.compiler.compile_model", Compile, Compiled, compiles=True)
 ANSWER_PROBES = Task("worker.check.reference.answer_probes", StagedModel, Nothing)
+ANSWER = Task("worker.check.reference.answer", Question, Nothing)
 RUN_UNJITTED = Task("worker.compile.compiler.answer_questions", StagedModel, Nothing, compiles=True)
 DIAGNOSE = Task("worker.compile.compiler.diagnose", StagedModel, Nothing, compiles=True)
 REPLAY = Task("worker.check.model_replay.check", StagedModel, ModelReplayed)

@@ -10,15 +10,17 @@ import numpy as np
 
 from prebuilt.errors import PrebuiltError, missing_extra
 from prebuilt.inputs import onnx
-from prebuilt.jobs.tasks.compiling import StagedModel
+from prebuilt.jobs.tasks.compiling import QUESTIONS, Question, StagedModel
 from prebuilt.jobs.tasks.samples import Compare, Compute, Outputs, Prepare, Prepared, Stacks
 from prebuilt.onnx.slices import output_slices
 from prebuilt.receipts.agreement import SliceFigures
 from prebuilt.samples import rows, samples
+from prebuilt.storage import digests, files
 from prebuilt.storage.files import StrPath
 from prebuilt.worker import progress
-from prebuilt.worker.check import loading, probes
+from prebuilt.worker.check import loading, probes, questions
 from prebuilt.worker.check.figures import Figures
+from prebuilt.worker.settings import SETTINGS
 
 
 class Session:
@@ -63,6 +65,8 @@ def _cause(error: Exception, path: str = "") -> str:
 
 def try_outputs(path: StrPath, feeds: list[rows.Arrays], names: list[str]) -> list[rows.Arrays] | None:
     """For the default comparison, which a model must not need: None where onnxruntime is absent or fails."""
+    if SETTINGS.scratch and (folder := Path(SETTINGS.scratch, QUESTIONS)).is_dir():
+        return questions.ask(folder, questions.Asked(digests.of_bytes([path]), feeds, names))
     try:
         importlib.import_module("onnxruntime")
     except ImportError:
@@ -73,6 +77,15 @@ def try_outputs(path: StrPath, feeds: list[rows.Arrays], names: list[str]) -> li
     except PrebuiltError as error:
         progress.notice(f"not compared with a reference: {error}")
         return None
+
+
+def answer(request: Question) -> None:
+    asked = questions.read(request.path)
+    source = request.sources[asked.model]
+    if (parts := files.parts(source)) != [str(source)]:
+        files.join(parts, source := request.path.with_suffix(".onnx"))
+    if answers := try_outputs(source, asked.feeds, asked.outputs):
+        probes.save(request.answer, answers)
 
 
 def answer_probes(request: StagedModel) -> None:

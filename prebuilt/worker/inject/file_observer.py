@@ -6,6 +6,7 @@ functions are wrapped.
 
 import atexit
 import contextlib
+import fcntl
 import functools
 import os
 import stat
@@ -105,12 +106,18 @@ def _name_in_tree(path: Any, dir_fd: int | None = None) -> str | None:
     if isinstance(path, int):
         path, dir_fd = "", path
     try:
-        start = os.getcwd() if dir_fd is None or dir_fd < 0 else os.readlink(f"/proc/self/fd/{dir_fd}")
+        start = os.getcwd() if dir_fd is None or dir_fd < 0 else _path_of(dir_fd)
     except OSError:
         start = os.devnull
     absolute = os.path.join(start, os.fsdecode(path))
     is_outside = "\0" in absolute or os.path.normpath(absolute).startswith(_installed())
     return None if is_outside else events.name_under(SETTINGS.root, absolute)
+
+
+def _path_of(descriptor: int) -> str:
+    if hasattr(fcntl, "F_GETPATH"):  # macOS, which has no /proc
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def is_input(path: str) -> bool:

@@ -91,7 +91,9 @@ class Link:
 def _cache_folder(chosen: str | None) -> str:
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scons-prebuilt")
     default = "/data/scons-prebuilt" if os.path.exists("/TICI") else usual
-    return os.path.abspath(chosen or os.environ.get("PREBUILT_CACHE") or default)
+    folder = os.path.abspath(chosen or os.environ.get("PREBUILT_CACHE") or default)
+    is_anothers = os.path.exists(folder) and os.stat(folder).st_uid != os.getuid()
+    return f"{folder}-{os.getuid()}" if is_anothers else folder
 
 
 def _claim(jobs: str) -> str:

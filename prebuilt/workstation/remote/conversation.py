@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Protocol
 
 from prebuilt.errors import PrebuiltError
-from prebuilt.storage import files
+from prebuilt.storage import digests, files
 from prebuilt.storage.documents import Json
 from prebuilt.workstation.remote import agent
 from prebuilt.workstation.remote.bundle import Bundle
 
+OnMessage = Callable[[Json], Path | None]  # returns any file to send in reply
 _MAX_LINE = 64 << 20
 
 
@@ -28,7 +29,7 @@ class LinkLost(PrebuiltError):
 
 
 class Conversation:
-    def __init__(self, channel: Channel, tick: Callable[[], None], on_message: Callable[[Json], None]) -> None:
+    def __init__(self, channel: Channel, tick: Callable[[], None], on_message: OnMessage) -> None:
         self.channel, self.tick, self.on_message = channel, tick, on_message
         self._pending = bytearray()
         self._wanted: list[tuple[str, str]] = []
@@ -55,7 +56,9 @@ class Conversation:
                     if actual != message["sha256"]:
                         raise PrebuiltError(f"{message['file']} arrived damaged", "run scons again")
                     outputs[message["file"]].chmod(message["mode"] & 0o775 | 0o400)
-                self.on_message(message)
+                if reply := self.on_message(message):
+                    self._wanted = [(digests.of_bytes([reply]), str(reply))]
+                    self._wake.set()
             return dict(message["result"])
         except (KeyError, TypeError, ValueError) as error:
             raise PrebuiltError(f"its answer cannot be understood ({error!r})", "run scons again") from None

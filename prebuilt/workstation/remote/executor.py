@@ -2,7 +2,6 @@
 
 import os
 import urllib.parse
-from collections.abc import Callable
 from pathlib import Path
 
 from prebuilt import machine
@@ -10,7 +9,7 @@ from prebuilt.build.executor import Local
 from prebuilt.console import Console
 from prebuilt.errors import PrebuiltError, UsageError
 from prebuilt.inputs.observed import follow
-from prebuilt.jobs import observing
+from prebuilt.jobs import observing, references
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks.jits import Measurement, Rerun
 from prebuilt.jobs.tasks.measuring import Measured
@@ -22,8 +21,8 @@ from prebuilt.storage.documents import Json
 from prebuilt.storage.urls import redacted
 from prebuilt.workstation.remote import needs, pool, ssh
 from prebuilt.workstation.remote.bundle import Bundle
-from prebuilt.workstation.remote.conversation import Channel, Conversation
-from prebuilt.workstation.remote.requests import SIGHTINGS, Answer, Request, Work
+from prebuilt.workstation.remote.conversation import Channel, Conversation, OnMessage
+from prebuilt.workstation.remote.requests import QUESTION, SIGHTINGS, Answer, Request, Work
 
 _TELLING_LINES = 10  # at the end of a failed job's log
 
@@ -47,7 +46,7 @@ def _send(
     bundle: Bundle,
     outputs: dict[str, Path],
     console: Console,
-    on_message: Callable[[Json], None],
+    on_message: OnMessage,
 ) -> Answer:
     parts, settings = _parse(url)
 
@@ -99,9 +98,8 @@ class Remote:
         far = bundle.add_tree(near, job.recipe, job.package, inputs=runs_scripts)
         if runs_scripts:
             bundle.add_names(near, far, needs.at_first(job))
-        request = Request(
-            Work(far, job.recipe, machine.cpu(), measure, tuple(job.invocation.variables), job.invocation.cache_use)
-        )
+        work = Work(far, job.recipe, machine.cpu(), measure, tuple(job.invocation.variables), job.invocation.cache_use)
+        request = Request(work._replace(has_onnxruntime=references.are_available(job)))
         summary = job.stage.path / observing.SIGHTINGS
         while True:
             log: list[str] = []
@@ -134,7 +132,11 @@ class Remote:
         log = Path(cache.writable_folder(), "logs", f"{declaration.name}-remote-{os.urandom(4).hex()}.log")
         log.parent.mkdir(exist_ok=True)
 
-        def show(message: Json) -> None:
+        question = job.stage.path / "far.question"
+
+        def hear(message: Json) -> Path | None:
+            if message.get("file") == QUESTION:
+                return references.answer(job, question)
             if "log" in message:
                 lines.append(message["log"])
                 with log.open("a", errors="replace") as file:
@@ -146,10 +148,11 @@ class Remote:
             elif "missing" in message:
                 count, size = len(message["missing"]), message["bytes"] / 1e6
                 console.say(f"{job.name}: sending {count} of {len(bundle.paths)} files, {size:.1f} MB")
+            return None
 
         console.phase(job.name, f"reaching {self._host}")
         try:
-            answer = _send(self.url, kinds, request, bundle, outputs, console, show)
+            answer = _send(self.url, kinds, request, bundle, outputs | {QUESTION: question}, console, hear)
         except PrebuiltError as error:
             raise PrebuiltError(f"{error}\nIts log is copied to {log}" if log.exists() else str(error)) from None
         if answer.declined:

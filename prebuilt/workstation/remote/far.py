@@ -1,5 +1,6 @@
 """The far side of a remote job: the same job as here, on the files that the agent laid out."""
 
+import functools
 import os
 import platform
 from pathlib import Path
@@ -18,7 +19,7 @@ from prebuilt.records import flags, recipe
 from prebuilt.storage import cache, digests, typed
 from prebuilt.workstation.remote.agent import Link
 from prebuilt.workstation.remote.bundle import relocated
-from prebuilt.workstation.remote.requests import SIGHTINGS, Answer, Machine, Request, Work
+from prebuilt.workstation.remote.requests import QUESTION, SIGHTINGS, Answer, Machine, Request, Work
 
 
 class _LinkConsole(Console):
@@ -50,7 +51,8 @@ def run(request: object, folder: str, link: Link) -> None:
     else:
         link.send({"result": typed.to_json(answer)})
     finally:
-        cache.evict(cache.folder(), cache.limit(), spare_recent=len(os.listdir(os.path.dirname(folder))) > 1)
+        if len(os.listdir(os.path.dirname(folder))) == 1:  # else the last of the jobs does it
+            cache.evict(cache.folder(), cache.limit())
 
 
 def _describe() -> Machine:
@@ -69,7 +71,8 @@ def _run_job(work: Work, folder: str, link: Link) -> Answer:
         return Answer(declined="its CPU's code would not run on this one")
     if not toolchain.version_of("numpy"):
         raise PrebuiltError("its Python has no numpy", "install it, or name another with ?python=PATH")
-    invocation = Invocation(dict.fromkeys(work.variables, ""), is_far=True, cache_use=work.cache_use)
+    ask = functools.partial(_ask, link) if work.has_onnxruntime else None
+    invocation = Invocation(dict.fromkeys(work.variables, ""), is_far=True, cache_use=work.cache_use, ask_sender=ask)
     with stage.held(declaration.folder, declaration.name, console.pause) as staged:
         job = Job(declaration, work.recipe, os.path.join(checkout, "tinygrad"), staged, console, invocation)
         if gpu := Local().absent_gpu(job):
@@ -90,6 +93,14 @@ def _do(job: Job, work: Work, folder: str, link: Link) -> Answer:
     for name in job.declaration.outputs:
         _send_file(link, name, job.stage.out / name)
     return Answer(built=built)
+
+
+def _ask(link: Link, question: Path, answer: Path) -> None:
+    _send_file(link, QUESTION, question)
+    blob = link.receive()
+    if blob["actual"] != blob["blob"]:
+        raise PrebuiltError("onnxruntime's answer arrived damaged", "run scons again")
+    os.replace(blob["path"], answer)
 
 
 def _send_file(link: Link, name: str, path: Path) -> None:

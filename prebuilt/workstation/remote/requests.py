@@ -10,7 +10,7 @@ from prebuilt.machine import Cpu
 from prebuilt.records.built import Built
 from prebuilt.records.recipe import Recipe
 
-SIGHTINGS = "/sightings"  # among the files that come back, a name that no output can have
+SIGHTINGS, QUESTION = "/sightings", "/question"  # among the files that come back, names that no output can have
 
 
 class Work(NamedTuple):
@@ -20,6 +20,7 @@ class Work(NamedTuple):
     measure: Measurement | None = None  # None for a compile
     variables: tuple[str, ...] = ()  # the names alone of scons's ENV, for the notice about those that are read
     cache_use: CacheUse | None = None
+    has_onnxruntime: bool = False  # the near side, which then answers the far side's questions
 
 
 class Request(NamedTuple):

@@ -1,0 +1,45 @@
+"""Where a job gets onnxruntime's answers: on its own machine or, as a device has none, from the one that sent it."""
+
+import importlib.util
+from pathlib import Path
+
+from prebuilt.jobs.child import ChildFailed
+from prebuilt.jobs.job import Job
+from prebuilt.jobs.tasks import Request, Result, Task
+from prebuilt.jobs.tasks.compiling import ANSWER, QUESTIONS, Question
+from prebuilt.records import recipe
+
+
+def are_available(job: Job) -> bool:
+    return bool(job.invocation.ask_sender or importlib.util.find_spec("onnxruntime"))
+
+
+def say_if_absent(job: Job) -> None:
+    if job.package and recipe.inputs(job.recipe, recipe.Role.ONNX) and not are_available(job):
+        job.console.say(
+            f"{job.name}: not compared with onnxruntime, which is not installed. "
+            "A PC that has it compares its own builds, and those that it sends to a device"
+        )
+
+
+def task(job: Job, what: str, using: Task[Request, Result], request: Request) -> Result:
+    """Runs a task that uses onnxruntime. In a far job it runs twice: to leave its questions, then on the answers."""
+    if job.invocation.ask_sender:
+        (folder := job.stage.path / QUESTIONS).mkdir(exist_ok=True)
+        job.helper.task(what, using, request)
+        for question in list(folder.glob("*.question")):
+            job.invocation.ask_sender(question, question.with_suffix(".answer"))
+            question.unlink()
+    return job.helper.task(what, using, request)
+
+
+def answer(job: Job, question: Path) -> Path:
+    """On the machine that sent the job. The file is empty if onnxruntime has no answer."""
+    (reply := question.with_suffix(".answer")).write_bytes(b"")
+    sources = {digest: Path(job.declaration.path(name)) for name, digest in recipe.inputs(job.recipe).items()}
+    try:
+        job.helper.task("running onnxruntime here", ANSWER, Question(question, reply, sources))
+    except ChildFailed as crash:  # its own fault says nothing of the pickle
+        reply.write_bytes(b"")
+        job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
+    return reply

@@ -1,0 +1,37 @@
+"""A question for another machine's onnxruntime, as a file: a model's digest, its inputs and the outputs wanted."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from prebuilt.samples.rows import Arrays
+from prebuilt.storage import digests
+from prebuilt.worker.check import probes
+
+
+class Asked(NamedTuple):
+    model: str
+    feeds: list[Arrays]
+    outputs: list[str]
+
+
+def ask(folder: Path, asked: Asked) -> list[Arrays] | None:
+    """The answer, if it has come. If not, the question is left in the folder."""
+    heading = json.dumps([asked.model, list(asked.feeds[0]), asked.outputs])
+    arrays = [feed[name] for feed in asked.feeds for name in asked.feeds[0]]
+    name = digests.sha256(b"".join([heading.encode(), *(array.tobytes() for array in arrays)]))
+    if (answer := folder / f"{name}.answer").exists():
+        return probes.load(answer, asked.outputs) if answer.stat().st_size else None
+    with answer.with_suffix(".question").open("wb") as file:
+        np.savez(file, heading, *arrays)
+    return None
+
+
+def read(path: Path) -> Asked:
+    with np.load(path) as saved:
+        heading, *arrays = saved.values()
+    model, inputs, outputs = json.loads(str(heading))
+    starts = range(0, len(arrays), len(inputs))
+    return Asked(model, [dict(zip(inputs, arrays[start:], strict=False)) for start in starts], outputs)
