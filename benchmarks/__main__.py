@@ -4,13 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import checks, compiles, memory, switched
+from benchmarks import checks, compiles, device, memory, switched
 from benchmarks.bench import Options
 
 GROUPS = {
     "checks": checks.run,
     "scaling": checks.scaling,
     "switched": switched.run,
+    "device": device.run,
     "memory": memory.run,
     "peak": memory.large_compile,
     "older": compiles.older,

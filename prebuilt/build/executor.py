@@ -49,7 +49,7 @@ class Local:
                     ) from None
                 raise
         audit.require_as_declared(job)
-        references.say_if_absent(job)
+        references.say_if_absent(job, built)
         return stood_in.checked(_with_toolchain(with_misfits(built, job), job), job)
 
     def measure(self, job: Job, request: Measurement) -> Measured:

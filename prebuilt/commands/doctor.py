@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     if machine.is_device():
         _describe_device()
     _row("python", f"{platform.python_version()} on {platform.system()} {machine.architecture()}")
-    for name, install in (("scons", ""), ("numpy", ""), ("onnxruntime", "[qualify]")):
-        _row(name, toolchain.version_of(name) or f"missing: pip install 'scons-prebuilt{install}'")
+    for name in ("scons", "numpy", "onnxruntime"):
+        _row(name, toolchain.version_of(name) or ("absent" if machine.is_device() else f"missing: pip install {name}"))
     _row("cache", f"{cache.writable_folder()}, with {shutil.disk_usage(cache.writable_folder()).free >> 20} MiB free")
     reached = [
         _try_service(label, url, check)

@@ -79,7 +79,7 @@ def obstacles(package: str, profile: str) -> dict[str, str]:
 
 
 def _build(tree: Path, weight: float) -> str:
-    (tree / "model.onnx").write_bytes(_model(weight))
+    (tree / "model.onnx").write_bytes(tiny_model(weight))
     return _run(tree, "a trial build", "-m", "SCons", "-Q", "-j2")
 
 
@@ -96,7 +96,7 @@ def _run(tree: Path, what: str, *arguments: str) -> str:
     return ended.stdout
 
 
-def _model(weight: float) -> bytes:
+def tiny_model(weight: float) -> bytes:
     """y = x * w, in ONNX. The numbers are those of onnx.proto's fields."""
     dimensions = sized_field(1, integer_field(1, 1)) + sized_field(1, integer_field(1, _WIDTH))
     floats = sized_field(2, sized_field(1, integer_field(1, 1) + sized_field(2, dimensions)))

@@ -8,14 +8,16 @@ from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks import Request, Result, Task
 from prebuilt.jobs.tasks.compiling import ANSWER, QUESTIONS, Question
 from prebuilt.records import recipe
+from prebuilt.records.built import Built
 
 
 def are_available(job: Job) -> bool:
     return bool(job.invocation.ask_sender or importlib.util.find_spec("onnxruntime"))
 
 
-def say_if_absent(job: Job) -> None:
-    if job.package and recipe.inputs(job.recipe, recipe.Role.ONNX) and not are_available(job):
+def say_if_absent(job: Job, built: Built) -> None:
+    runs_a_model = bool(built.models or built.input_types)
+    if runs_a_model and job.package and not are_available(job):
         job.console.say(
             f"{job.name}: not compared with onnxruntime, which is not installed. "
             "A PC that has it compares its own builds, and those that it sends to a device"
