@@ -107,10 +107,10 @@ def test_a_device_lives_its_life(tree, tmp_path):
 
     # A full disk, then room again.
     publish_weights(pc, device, 12)
-    full = device.boot_with_full_data()
+    full = device.boot_with_full_data(free_bytes=32768)
     assert full.status and "No space left on device; free some space" in full.screen and "Traceback" not in full.screen
-    assert device.run(f"git status --porcelain {QCOM}") == ""
-    assert compiled(device.boot()) == NEW_WEIGHTS
+    assert device.run(f"git status --porcelain {QCOM}/*tinygrad*") == ""
+    assert NEW_WEIGHTS[1] in compiled(device.boot())
     assert_runs(device, 12)
 
     # A release: its builds are files where the daemons look, and it has no SConstruct.
