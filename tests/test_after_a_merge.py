@@ -62,7 +62,7 @@ def original(new_tree):
 def fork(new_tree, original):
     tree = new_tree(original)
     tree.write("../ssh", SSH).chmod(0o755)
-    tree.variables |= {"PREBUILT_SSH": str(tree / "../ssh"), "PATH": f"{servers.BIN}:{tree.variables['PATH']}"}
+    tree.variables["PREBUILT_SSH"] = str(tree / "../ssh")
     return tree
 
 
@@ -75,11 +75,11 @@ def logins(tree):
 
 
 def commands_in(output):
-    return re.findall(r": (scons(?: -.*)?)$", output, re.MULTILINE)
+    return re.findall(r": (scons (?:-.*|prebuilt))$", output, re.MULTILINE)
 
 
 def follow(tree, output, index=0, **options):
-    return tree.run(*shlex.split(commands_in(output)[index]), **options)
+    return tree.run(*shlex.split(commands_in(output)[index]), PATH=f"{servers.BIN}:{tree.variables['PATH']}", **options)
 
 
 def test_each_build_goes_to_the_first_place_that_can_make_it(fork):
@@ -176,9 +176,30 @@ def test_the_emulator_is_not_offered_with_no_pickle_to_take_kernels_from(fork):
 def test_what_needs_no_gpu_is_left_to_scons_from_wherever_verify_ran(fork):
     fork.write("models/a.pkl.chunk01of02", "left over")
     output = fork.prebuilt("verify", fork.root, cwd="..", status=1)
-    assert commands_in(output) == ["scons -C tree"]
+    assert commands_in(output) == ["scons -C tree prebuilt"]
     follow(fork, output, cwd="..")
     fork.prebuilt("verify")
+
+
+def test_another_gpu_gets_no_advice_that_is_for_the_adreno(scripted):
+    scripted.declare(WARP % ", profile='cuda'")
+    output = scripted.scons()
+    assert commands_in(output) == ["scons --prebuilt-on=ssh://USER@HOST"]
+    scripted.write("../ssh", SSH.replace("QCOM", "CUDA")).chmod(0o755)
+    follow(scripted, output, PREBUILT_SSH=str(scripted / "../ssh"))
+    scripted.prebuilt("verify")
+
+
+def test_a_build_for_another_device_can_be_put_beside_it_or_in_its_place(fork):
+    declared = (fork / "SConstruct").read_text().replace("'qcom'", "'cpu'")
+    fork.write("SConstruct", declared)
+    output = fork.scons("prebuilt-verify", status=2)
+    assert "its targets in models/cpu, or replace it with scons --prebuilt-replace" in output
+    fork.write("SConstruct", declared.replace("models/", "models/cpu/"))
+    assert fork.compiled() == ["cpu/a", "cpu/b", "cpu/c"]
+    fork.write("SConstruct", declared)
+    fork.scons("--prebuilt-replace")
+    fork.scons("prebuilt-verify")
 
 
 def test_scons_is_not_advised_where_it_cannot_help(fork):
@@ -213,7 +234,7 @@ def test_a_pickle_of_another_python_is_not_blamed_on_tinygrad(scripted, keywords
     (scripted / "../newer/moved.py").unlink()
     output = scripted.prebuilt("verify", "--load", status=1)
     assert "does not load on this Python" in output and "Python 3.99.0" in output and "tinygrad" not in output
-    follow(scripted, output, PATH=f"{servers.BIN}:{scripted.variables['PATH']}")
+    follow(scripted, output)
     assert "passed the load check" in scripted.prebuilt("verify", "--load")
 
 

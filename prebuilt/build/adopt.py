@@ -136,9 +136,7 @@ def _origin(found: Assessment, outputs: dict[str, str], has_source: bool) -> Ado
         return Adopted.OLD_RECORD
     was_pinned = isinstance(previous, Record) and previous.built.adopted is Adopted.NO_SOURCE
     if is_unchanged and not was_pinned:
-        raise PrebuiltError(
-            f"it is {found.verdict.summary()}\n{first} has not been rebuilt since", "compile it with scons"
-        )
+        raise PrebuiltError(f"it is {found.verdict.summary()}\n{first} has not been rebuilt since", cures.cure(found))
     return Adopted.BY_HAND
 
 

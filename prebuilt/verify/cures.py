@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from prebuilt import kinds, machine
 from prebuilt.records import flags
-from prebuilt.records.built import Adopted
 from prebuilt.records.record import Record
 from prebuilt.records.verdict import State
 from prebuilt.storage import files
@@ -24,23 +23,27 @@ def cure(found: Assessment, scons: str = "") -> str:
     declaration, judged = found.declaration, found.verdict
     if judged.ok or found.facts.input_faults or obstacles.outputs_in_lfs(found):
         return ""
-    if declaration.in_archive or _has_no_source(found, is_declared=bool(scons)):
+    is_pinned = isinstance(kinds.spec_of(found.facts.recipe), kinds.Pinned) and isinstance(found.record, Record)
+    if is_pinned or declaration.in_archive:
         made_for = {State.STALE: " for this tinygrad", State.UNLOADABLE: " for this tinygrad and Python"}
-        again = "adopt" if _has_no_source(found, is_declared=False) else "unpack"
-        return f"get a new copy of what was built elsewhere{made_for.get(judged.state, '')}, and {again} it"
+        again = "adopt" if is_pinned else "unpack"
+        return f"it was built elsewhere; get a new copy{made_for.get(judged.state, '')}, and {again} it"
     if not judged.has_good_bytes and (obstacle := obstacles.absent_inputs(found, but_generated=True)):
         return obstacle
     if not (scons := scons or _scons_for(declaration.root)):
         return "there is no SConstruct here; build again where these were made, and install the result"
+    if other_device := obstacles.other_device(found):
+        return other_device
+    here = f"{scons} prebuilt"  # the default targets may leave it out
     if judged.state is State.UNLOADABLE:  # its inputs are as recorded, so scons alone would reuse it
-        scons += f" --prebuilt=force {shlex.quote(_target(found))}"
-    gpu = "" if judged.state is State.UNTIDY else absent_gpu(found)
-    steps = [obstacles.inputs_in_lfs(found)] if not judged.has_good_bytes else []
-    steps.append(elsewhere(found, gpu, scons) if gpu else f"bring it up to date, and commit the result: {scons}")
+        here = scons = f"{scons} --prebuilt=force {shlex.quote(_target(found))}"
+    gpu = "" if judged.state is State.UNTIDY else _absent_gpu(found)
+    steps = [] if judged.has_good_bytes else [obstacles.inputs_in_lfs(found)]
+    steps.append(elsewhere(found, gpu, scons) if gpu else f"bring it up to date, and commit the result: {here}")
     return "\n".join(filter(None, steps))
 
 
-def absent_gpu(found: Assessment) -> str:
+def _absent_gpu(found: Assessment) -> str:
     gpu = flags.needed_gpu(found.declaration.flags) if "tinygrad" in found.facts.recipe else ""
     return "" if machine.has_gpu(gpu) else gpu
 
@@ -64,12 +67,6 @@ def _may_be_emulated(found: Assessment) -> bool:
     if not record or record.target != "QCOM" or flags.target(found.declaration.flags) != "QCOM":
         return False
     return all(output.digest == record.outputs[name] for name, output in outputs.items() if name in record.outputs)
-
-
-def _has_no_source(found: Assessment, is_declared: bool) -> bool:
-    """An SConscript may have the source of what was adopted without one."""
-    was_pinned = isinstance(found.record, Record) and found.record.built.adopted is Adopted.NO_SOURCE
-    return was_pinned and not is_declared and isinstance(kinds.spec_of(found.facts.recipe), kinds.Pinned)
 
 
 def has_sconstruct(root: str) -> bool:
