@@ -107,8 +107,10 @@ def test_a_device_lives_its_life(tree, tmp_path):
 
     # A full disk, then room again.
     publish_weights(pc, device, 12)
+    device.run("scons build/native")
     full = device.boot_with_full_data(free_bytes=32768)
-    assert full.status and "No space left on device; free some space" in full.screen and "Traceback" not in full.screen
+    assert full.status and full.screen.count("No space left on device; free some space") == 1, full.screen
+    assert "site_scons/prebuilt/" not in full.screen  # SCons may add a traceback, when it cannot save its signatures
     assert device.run(f"git status --porcelain {QCOM}/*tinygrad*") == ""
     assert NEW_WEIGHTS[1] in compiled(device.boot())
     assert_runs(device, 12)
