@@ -1,7 +1,12 @@
 """Reuse committed tinygrad model pickles when they are fresh; compile and check them otherwise."""
 
 import os
+import sys
 from typing import Any
+
+# On a full disk, a Python before 3.12.8 leaves half a .pyc, and that module then fails to import at every later boot.
+if os.access(__path__[0], os.W_OK) and (_disk := os.statvfs(__path__[0])).f_bavail * _disk.f_frsize < 100 << 20:
+    sys.dont_write_bytecode = True
 
 from prebuilt.errors import IntegrityError, PrebuiltError
 from prebuilt.version import VERSION

@@ -107,7 +107,7 @@ def test_a_device_lives_its_life(tree, tmp_path):
 
     # A full disk, then room again.
     publish_weights(pc, device, 12)
-    device.run("scons build/native")
+    device.run("scons build/native")  # it leaves the modules that compile without their .pyc files
     full = device.boot_with_full_data(free_bytes=32768)
     assert full.status and full.screen.count("No space left on device; free some space") == 1, full.screen
     assert "site_scons/prebuilt/" not in full.screen  # SCons may add a traceback, when it cannot save its signatures
