@@ -1,7 +1,7 @@
 """For a model manager: what `prebuilt unpack --add`, `adopt` and `verify --json` do, as functions.
 
-`tinygrad` is the checkout that the models are to run on. Nothing is printed, and no tinygrad is imported into the
-caller's process. A refusal is a `prebuilt.PrebuiltError`.
+`tinygrad` is the checkout that the models are to run on. None is imported into the caller's process.
+A refusal is a `prebuilt.PrebuiltError`.
 """
 
 import contextlib

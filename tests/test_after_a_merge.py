@@ -102,7 +102,7 @@ def test_the_emulator_does_not_overrule_a_device(fork):
     assert "is no place to build" in fork.refused("--prebuilt-on=emulater,emulator")
 
 
-@pytest.mark.parametrize("arguments", [["-j1"], ["-j2", "prebuilt"]])
+@pytest.mark.parametrize("arguments", [[], ["prebuilt"]])
 def test_the_emulator_alone_does_what_it_can_and_ends_with_one_list(fork, arguments):
     fork.write("a.txt", new_kernels("E_4", "E_4", "r_8"))
     fork.write("b.txt", new_kernels("E_4"))

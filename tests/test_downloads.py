@@ -119,6 +119,19 @@ def test_a_kill_at_any_moment_of_an_add_loses_no_model(fork):
     assert number > 10 and fitting() == {"a": True, "b": True}
 
 
+def test_only_the_release_that_a_download_lies_in_is_opened_to_it(fork):
+    unpack(fork, "a")
+    digest = download(fork, "apart/m.pkl", 1)
+    downloads.adopt(f"{MEDIA}/apart/m.pkl", sha256=digest, tinygrad="tinygrad_repo")
+    downloads.adopt(f"{MEDIA}/a.pkl", sha256=digests.of_bytes([f"{MEDIA}/a.pkl"]), tinygrad="tinygrad_repo")
+    assert "SHA256SUMS" in fork.listing(MEDIA)
+
+    outside = fork.write("../prebuilt_check.json", before := (fork / MEDIA / "prebuilt_check.json").read_text())
+    fork.write(f"{MEDIA}/SHA256SUMS", (fork / MEDIA / "SHA256SUMS").read_text() + f"{digest}  {outside.resolve()}\n")
+    downloads.unpack("dist/b.tar.gz", MEDIA, tinygrad="tinygrad_repo")
+    assert outside.read_text() == before and fitting() == {"a": True, "b": True, "m": True}
+
+
 def test_a_download_with_another_digest_is_neither_loaded_nor_recorded(fork):
     fork.write(f"{MEDIA}/m.pkl", f"cos\nmkdir\n(S'{fork / 'ran'}'\ntR.")
     assert "download it again" in fork.prebuilt("adopt", f"{MEDIA}/m.pkl", f"--sha256={'0' * 64}", status=1)

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import shutil
 
 import numpy as np
 import onnx
@@ -17,8 +16,8 @@ MEDIA, JIT = "/data/media/models", "tinygrad_repo/tinygrad/engine/jit.py"
 CATALOGUE = """
 import prebuilt
 env = Environment(tools=[prebuilt.generate])
-for name in 'ab':
-    env.PrebuiltModel(f'catalogue/{name}/{name}.onnx', profile='qcom')
+for onnx in Glob('catalogue/*/*.onnx'):
+    env.PrebuiltModel(onnx, profile='qcom')
 """
 MANAGER = f"""
 import json, sys
@@ -29,7 +28,7 @@ from prebuilt import downloads
 
 for archive in sys.argv[1:]:
     downloads.unpack(archive, "{MEDIA}", tinygrad="tinygrad_repo")
-report = downloads.verify("{MEDIA}", tinygrad="tinygrad_repo", load=True)
+report = downloads.verify("{MEDIA}", tinygrad="tinygrad_repo")
 assert "tinygrad" not in sys.modules and prebuilt.__file__.startswith("/data/openpilot/site_scons/")
 
 from tinygrad import Tensor
@@ -61,7 +60,7 @@ def test_two_downloads_an_update_and_a_check(tree, tmp_path):
     (inbox := device.data / "inbox").mkdir()
     (inbox / "manager.py").write_text(MANAGER)
 
-    # The catalogue is built beside the fork, on its tinygrad. No device has built these, so the emulator passes them on.
+    # A catalogue on the same tinygrad. No device has built its models yet, so the emulator passes them on.
     publisher = "../publisher"
     tree.write(f"{publisher}/SConstruct", CATALOGUE)
     (tree / publisher / "tinygrad_repo").symlink_to(tree / "tinygrad_repo")
@@ -70,10 +69,10 @@ def test_two_downloads_an_update_and_a_check(tree, tmp_path):
     places, ssh = "--prebuilt-on=emulator,ssh://comma@device", device.serve_ssh()
     assert tree.compiled(places, cwd=publisher, **ssh) == ["a", "b"] and (calls := device.compiler_calls())
     tree.prebuilt("package", "catalogue/a", f"--out={inbox}/a.tar.gz", cwd=publisher)
-    shutil.copy(bare := tree / publisher / "catalogue/b/b_tinygrad.pkl", inbox)
+    bare = (tree / publisher / "catalogue/b").rename(inbox / "b") / "b_tinygrad.pkl"
 
     assert device.prebuilt(f"unpack /data/inbox/a.tar.gz {MEDIA} --add").status == 0
-    device.run(f"cp /data/inbox/{bare.name} {MEDIA}")
+    device.run(f"cp /data/inbox/b/{bare.name} {MEDIA}")
     assert device.prebuilt(f"adopt {MEDIA}/{bare.name} --sha256 {'0' * 64}").status == 1
     assert device.prebuilt(f"adopt {MEDIA}/{bare.name} --sha256 {digests.of_bytes([bare])}").status == 0
     assert_these_run(device, ["a", "b"])
@@ -85,6 +84,6 @@ def test_two_downloads_an_update_and_a_check(tree, tmp_path):
     checked = device.prebuilt(f"verify {MEDIA} --tinygrad tinygrad_repo --json")
     assert (checked.status, [each["state"] for each in json.loads(checked.terminal)["records"]]) == (1, ["stale"] * 2)
 
-    assert tree.compiled(places, cwd=publisher, **ssh) == ["a", "b"] and device.compiler_calls() == calls
+    assert tree.compiled(places, cwd=publisher, **ssh) == ["a"] and device.compiler_calls() == calls
     tree.prebuilt("package", "catalogue/a", f"--out={inbox}/a.tar.gz", cwd=publisher)
     assert_these_run(device, ["a"], "/data/inbox/a.tar.gz")

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _declarations(arguments: argparse.Namespace, console: Console) -> Iterator[Declaration]:
     def model(folder: str, name: str) -> Declaration:
         declaration = standard_model(folder, name, arguments.profile, arguments.flags, not arguments.builtin)
-        return adopting.on_tinygrad(declaration, arguments.tinygrad)
+        return adopting.on_tinygrad(declaration, adopting.tinygrad_for(folder, arguments.tinygrad))
 
     def recorded(folder: str, record: AnyRecord) -> Declaration:
         return adopting.on_tinygrad(from_record(folder, record), arguments.tinygrad)

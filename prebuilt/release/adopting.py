@@ -28,6 +28,11 @@ def require_digest(path: str, expected: str) -> None:
         raise PrebuiltError(f"{path} has the SHA-256 {actual}, not {expected.lower()}", "download it again")
 
 
+def tinygrad_for(folder: str, chosen: str | None) -> str | None:
+    """None leaves it to the folder's own tree. Outside any, it is that of the fork in which we run."""
+    return chosen or (None if find_root(folder) else tinygrad_here())
+
+
 def on_tinygrad(declaration: Declaration, tinygrad: str | None) -> Declaration:
     if not tinygrad or "tinygrad" not in declaration.settings:
         return declaration
@@ -52,7 +57,7 @@ def for_pickle(file: str, model: Declaration, tinygrad: str | None, console: Con
     With `is_alone`, the other file of its pair is taken only if it is recorded: nobody has vouched for it.
     """
     _require_file(os.path.join(model.folder, file))
-    tinygrad = tinygrad or (None if find_root(model.folder) else tinygrad_here())
+    tinygrad = tinygrad_for(model.folder, tinygrad)
     if release := unpack.release_around(model.folder):
         if (shipped := _owner(file, model.folder)) and _holds(shipped, model.folder, file):
             return on_tinygrad(as_shipped(model.folder, shipped, str(release)), tinygrad)

@@ -13,6 +13,7 @@ from prebuilt.errors import PrebuiltError
 from prebuilt.protocol import PROVENANCE, SUMS, is_release
 from prebuilt.records import check_file, listings
 from prebuilt.records.record import OURS, AnyRecord, Record
+from prebuilt.release import archive
 from prebuilt.release.contents import SIGNATURE
 from prebuilt.storage import checksums, documents, files, typed
 from prebuilt.storage.documents import Json
@@ -55,9 +56,9 @@ def adding(
 ) -> Delivery:
     """The folder is no longer one release, with one list of digests. Each record then says that it was received."""
     was_release = is_release(destination)
-    earlier = check_files(list(_listed(destination))) if was_release else []
+    earlier = listed_check_files(destination) if was_release else []
     outdated = list(_OF_A_WHOLE_RELEASE) if was_release else []
-    merged = sorted({*check_files(members), *(name for name in earlier if (destination / name).is_file())})
+    merged = sorted({*check_files(members), *earlier})
     for name in merged:
         present, arriving = check_file.CheckFile(destination / name), check_file.CheckFile(new / name)
         outdated += [os.path.join(os.path.dirname(name), file) for file in _superseded(present, arriving)]
@@ -70,8 +71,10 @@ def adding(
     return Delivery(sorted({*members, *merged}.difference(_OF_A_WHOLE_RELEASE)), outdated)
 
 
-def _listed(release: Path) -> dict[str, str]:
-    return checksums.parse(documents.read_bytes(release / SUMS), release / SUMS) if (release / SUMS).exists() else {}
+def listed_check_files(release: Path) -> list[str]:
+    """Those that an unpacked release holds, and that are still there."""
+    listed = checksums.parse(documents.read_bytes(release / SUMS), release / SUMS) if (release / SUMS).exists() else {}
+    return [name for name in check_files(list(listed)) if archive.is_safe_name(name) and (release / name).is_file()]
 
 
 def _superseded(present: check_file.CheckFile, arriving: check_file.CheckFile) -> set[str]:

@@ -65,7 +65,10 @@ def release_around(folder: str) -> Path | None:
     for place in places:
         if (place / UNPACKING).exists():
             finish_interrupted(str(place))
-    return next(filter(is_release, places), None)
+    for release in filter(is_release, places):
+        if Path(folder) in (release, *((release / name).parent for name in neighbours.listed_check_files(release))):
+            return release
+    return None
 
 
 def open_to_others(release: Path, tinygrad: str | None, say: Callable[[str], None]) -> None:
