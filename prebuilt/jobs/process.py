@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
 # The shell keeps its stdin, a pipe from us, for a watcher. When we close it, or die in any way at all,
-# the watcher writes the file named in $0, and kills the whole process group.
-_WATCHED = 'exec 3<&0; (read -r _ <&3; true >"$0"; kill -9 0) >/dev/null 2>&1 & exec "$@" 3<&- </dev/null'
+# the watcher writes the file named in $0, and kills the whole process group. It is no child of the command,
+# which may wait for all of its own.
+_WATCHED = 'exec 3<&0; ( (read -r _ <&3; true >"$0"; kill -9 0) >/dev/null 2>&1 & ); exec "$@" 3<&- </dev/null'
 
 
 def run(

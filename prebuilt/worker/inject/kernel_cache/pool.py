@@ -1,4 +1,7 @@
-"""Subprocesses that run tasks for this process. Each has its settings and tables as they were when it began."""
+"""Subprocesses that run tasks for this process. Each has its settings and tables as they were when it began.
+
+None is its child, since a script may wait for all of its children to end.
+"""
 
 import atexit
 import collections
@@ -44,7 +47,7 @@ class Pool(Generic[Task]):
                 while queue and len(running) < width():
                     try:
                         pipe = next((each for each in self._pids if each not in running), None) or self._start()
-                    except (OSError, RuntimeError):  # no processes or memory left, or Python 3.12 is exiting
+                    except (OSError, EOFError, RuntimeError):  # no processes or memory left, or Python 3.12 is exiting
                         if running:
                             break
                         return
@@ -74,11 +77,9 @@ class Pool(Generic[Task]):
 
     def _end(self, pipe: Connection) -> None:
         pid = self._pids.pop(pipe)
-        pipe.close()
-        with contextlib.suppress(ChildProcessError):  # the script may have reaped it
-            if os.waitpid(pid, os.WNOHANG) == (0, 0):
+        with contextlib.suppress(OSError), pipe:
+            if not pipe.poll():  # else it has ended, and its number may be another's, or it ends with the pipe
                 os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
 
     def _disown(self) -> None:
         for pipe in self._pids:
@@ -88,12 +89,13 @@ class Pool(Generic[Task]):
     def _start(self) -> Connection:
         ours, theirs = Pipe()
         with warnings.catch_warnings(action="ignore"):  # of threads: a subprocess uses nothing of theirs
-            pid = os.fork()
-        if not pid:
-            ours.close()
-            self._serve(theirs)
+            if not (between := os.fork()):
+                ours.close()
+                self._serve(theirs)
         theirs.close()
-        self._pids[ours] = pid
+        with contextlib.suppress(ChildProcessError):  # the script may have reaped it
+            os.waitpid(between, 0)
+        self._pids[ours] = ours.recv()
         return ours
 
     def _serve(self, parent: Connection) -> NoReturn:
@@ -101,6 +103,9 @@ class Pool(Generic[Task]):
         try:
             gc.freeze()
             gc.disable()
+            if os.fork():
+                os._exit(0)
+            parent.send(os.getpid())
             _let_go_of_files(keep=parent.fileno())
             self._prepare()
             while True:
