@@ -1,5 +1,7 @@
 """Ordinary ONNX files through scons, with the built-in compiler and with a host's."""
 
+import pickle
+
 import models
 import numpy as np
 import pytest
@@ -183,3 +185,42 @@ def test_a_model_too_large_for_a_template_builds(tree):
     declare(tree, model, "")
     assert "built without" not in tree.scons()
     assert "onnxruntime" in tree.checks()["m"]["prebuilt"]["built"]["checks"]
+
+
+@slow
+@pytest.mark.parametrize("extractor", ["", ", metadata_script='metadata.py'"])
+def test_input_shapes_give_every_output_its_size_in_the_metadata(tree, extractor):
+    free = {"y": (FLOAT, ["n", 4]), "z": (FLOAT, ["twice n", 4])}
+    model = models.graph([("Relu", "x", "y"), ("Concat", "x x", "z", {"axis": 0})], {"x": (FLOAT, ["n", 4])}, free)
+    tree.write("metadata.py", READS_SHAPES)
+    declare(tree, model, f", input_shapes={{'x': (3, 4)}}{extractor}")
+    tree.scons()
+    assert pickle.loads((tree / "models/m_metadata.pkl").read_bytes())["output_shapes"] == {"y": (3, 4), "z": (6, 4)}
+
+
+READS_SHAPES = """
+import onnx, pickle, sys
+graph = onnx.load(sys.argv[1]).graph
+def shapes(values): return {v.name: tuple(d.dim_value for d in v.type.tensor_type.shape.dim) for v in values}
+metadata = {"output_slices": {}, "input_shapes": shapes(graph.input), "output_shapes": shapes(graph.output)}
+pickle.dump(metadata, open(sys.argv[1].removesuffix(".onnx") + "_metadata.pkl", "wb"))
+"""
+
+
+@slow
+def test_made_up_inputs_are_named_and_cannot_condemn_a_model_that_is_right_on_its_samples(tree):
+    nodes = [("Sub", "speed one", "above"), ("Log", "above", "log"), ("Mul", "x log", "y")]
+    model = models.graph(nodes, {"x": (FLOAT, [4]), "speed": (FLOAT, [4])}, {"y": (FLOAT, [4])}, {"one": np.float32(1)})
+    declare(tree, model)
+    assert "with made-up values of speed; " in tree.refused().replace("\nprebuilt: ", "; ")
+    np.savez(tree / "s.npz", x=np.random.default_rng(0).random((8, 4), "f"), speed=np.full((8, 4), 3, "f"))
+    declare(tree, model, ", qualify='agreement', samples='s.npz'")
+    assert "so it is checked on its samples" in tree.scons() and checks(tree) == ["replay", "onnxruntime"]
+
+
+@slow
+def test_a_made_up_mask_has_no_empty_row(tree):
+    nodes = [("Where", "mask x never", "scores"), ("Softmax", "scores", "y")]
+    inputs = {"x": (FLOAT, [32, 2]), "mask": (TensorProto.BOOL, [32, 2])}
+    declare(tree, models.graph(nodes, inputs, {"y": (FLOAT, [32, 2])}, {"never": np.float32(-np.inf)}))
+    assert tree.compiled() == ["m"]

@@ -19,6 +19,7 @@ from prebuilt.records import flags
 from prebuilt.storage import typed
 
 KILLED = "it was killed, most likely for want of memory; free some, or build with -j1"
+DIVIDED = "it divided an integer by zero; if an input decides the divisor, export the model with floats there"
 _TAIL_LINES = 12
 
 
@@ -104,7 +105,7 @@ class Child:
         if number == signal.SIGKILL:
             return KILLED
         if number == signal.SIGFPE:
-            return "it divided an integer by zero; if an input decides the divisor, export the model with floats there"
+            return DIVIDED
         if number in signal.valid_signals():
             return f"it died of signal {number} ({signal.strsignal(number)})"
         last = self._tail[-1].removeprefix("prebuilt: ") if self._tail else "it printed nothing"

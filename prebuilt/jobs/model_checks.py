@@ -1,5 +1,7 @@
 """The checks of a PrebuiltModel's pickle: onnxruntime's answers, then the replay check."""
 
+import os
+
 from prebuilt.errors import PrebuiltError
 from prebuilt.install import events
 from prebuilt.jobs import observing, references
@@ -29,8 +31,24 @@ def replay(job: Job, model: StagedModel) -> ModelReplayed:
         except PrebuiltError:
             _report_samples(job)
             raise
+        if replayed.needs_samples:
+            ask_onnxruntime(job, model := on_samples(job, model, replayed.needs_samples))
+            return replay(job, model)
         if not (needs_answers := replayed.needs_answers):
             return replayed
+
+
+def on_samples(job: Job, model: StagedModel, fault: str) -> StagedModel:
+    """Made-up inputs cannot condemn a model that has real ones."""
+    job.console.say(f"{job.name}: {fault}; so it is checked on its samples")
+    for path in (model.references, *model.answers.iterdir()):
+        path.unlink(missing_ok=True)
+    return model._replace(is_sampled=True)
+
+
+def has_samples(job: Job, model: StagedModel) -> bool:
+    _report_samples(job)
+    return bool(model.samples and os.path.exists(model.samples))
 
 
 def _report_samples(job: Job) -> None:

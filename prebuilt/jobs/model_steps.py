@@ -8,7 +8,7 @@ from prebuilt.console import Interrupted
 from prebuilt.errors import Misfit, PrebuiltError
 from prebuilt.inputs import onnx
 from prebuilt.jobs import model_checks, references
-from prebuilt.jobs.child import KILLED, ChildFailed
+from prebuilt.jobs.child import DIVIDED, KILLED, ChildFailed
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.tasks import compiling, misfits
 from prebuilt.jobs.tasks.compiling import ModelReplayed, StagedModel
@@ -28,7 +28,8 @@ def run(spec: ModelSpec, job: Job) -> Built:
     for notice in _notices(described, model):
         job.console.say(f"{job.name}{notice}")
     job.environment.require_clang()
-    replayed = _with_savings_if_they_fit(job, model) if model.is_builtin else _by_script(job, model)
+    model = model._replace(output_shapes=_free_output_shapes(job, described, model))
+    replayed = _compiled_and_checked(job, model)
     if job.environment.target == "QCOM" and flags.IR3 in job.targets_of(model.pickle):
         raise PrebuiltError(
             "tinygrad fell back to Mesa's compiler, whose pickles DEV=QCOM cannot run",
@@ -37,10 +38,35 @@ def run(spec: ModelSpec, job: Job) -> Built:
     return _built(described, model, replayed)
 
 
+def _compiled_and_checked(job: Job, model: StagedModel) -> ModelReplayed:
+    steps = _with_savings_if_they_fit if model.is_builtin else _by_script
+    try:
+        return steps(job, model)
+    except ChildFailed as crash:
+        if crash.cause != DIVIDED or not model_checks.has_samples(job, model):
+            raise
+    return steps(job, model_checks.on_samples(job, model, "it divided an integer by zero on synthetic inputs"))
+
+
+def _free_output_shapes(job: Job, described: onnx.Model, model: StagedModel) -> dict[str, list[int]]:
+    """What input_shapes makes of them. Without it the metadata keeps its zeros, as openpilot's does."""
+    free = [name for name, value in described.outputs.items() if value.shape is None or 0 in value.shape]
+    if not model.input_shapes or not free:
+        return {}
+    try:
+        shapes = job.child.task(f"compiling {job.declaration.onnx}", compiling.OUTPUT_SHAPES, model)
+    except PrebuiltError as error:
+        if model.is_builtin or isinstance(error, Interrupted):
+            raise
+        job.console.say(f"{job.name}: its metadata lacks the sizes of {', '.join(free)}, which only its script can run")
+        return {}
+    return {name: shapes[name] for name in free if name in shapes}
+
+
 def _by_script(job: Job, model: StagedModel) -> ModelReplayed:
     _compile(job, model)
     if not isinstance(job.recipe["metadata"], str):
-        request = compiling.Extract(model.original, model.metadata, model.input_shapes)
+        request = compiling.Extract(model.original, model.metadata, model.input_shapes, model.output_shapes)
         job.helper.task(f"reading {job.declaration.onnx}", compiling.EXTRACT, request)
     obstacle = job.unknown_containers.get(model.pickle.name)
     return ModelReplayed(obstacle=obstacle) if obstacle else _check_foreign(job, model)
@@ -154,8 +180,9 @@ def _compile(job: Job, model: StagedModel) -> None:
     what = f"compiling {job.declaration.onnx}"
     compiler, extractor = job.recipe["compiler"], job.recipe["metadata"]
     if isinstance(extractor, str):
-        _run_script(job, model, extractor, model.source)
-        job.require_output(model.source.with_name(model.metadata.name), extractor).replace(model.metadata)
+        sized = onnx_storage.with_output_shapes(model.source, job.stage.path, model.output_shapes)
+        _run_script(job, model, extractor, sized)
+        job.require_output(sized.with_name(model.metadata.name), extractor).replace(model.metadata)
     if isinstance(compiler, str):
         _run_script(job, model, compiler, model.source, model.pickle)
         job.require_output(model.pickle, compiler)

@@ -3,6 +3,7 @@
 This finds the others, and writes a copy that says the same in tinygrad's way.
 """
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -46,10 +47,22 @@ def mended(path: Path, folder: Path, input_shapes: Mapping[str, list[int]]) -> P
     with onnx.opened(path) as root:
         graph = root.child(ModelField.GRAPH)
         habits = (*_graph_habits(graph, path.parent), *_unused_domains(root), *_free_shapes(graph, input_shapes))
-        if not habits:
-            return path
-        folder.mkdir()
-        protobuf.rewrite(root, {habit.span: habit.mended for habit in habits}, folder / path.name)
+        return _copy(path, root, {habit.span: habit.mended for habit in habits}, folder) if habits else path
+
+
+def with_output_shapes(path: Path, scratch: Path, shapes: Mapping[str, list[int]]) -> Path:
+    """For a script that copies the outputs' shapes from the file: `path` itself, or a copy under `scratch`."""
+    if not shapes:
+        return path
+    with onnx.opened(path) as root:
+        outputs = onnx.values(root.child(ModelField.GRAPH), schema.GraphField.OUTPUT)
+        sized = {outputs[name].span: _with_shape(outputs[name], shapes[name]) for name in shapes}
+        return _copy(path, root, sized, scratch / f"sized-{os.urandom(4).hex()}")
+
+
+def _copy(path: Path, root: Message, changes: Mapping[Span, bytes | None], folder: Path) -> Path:
+    folder.mkdir()
+    protobuf.rewrite(root, dict(changes), folder / path.name)
     for name in onnx.read(path).external:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         files.join([str(path.parent / name)], folder / name)
@@ -113,9 +126,12 @@ def _free_shapes(graph: Message, input_shapes: Mapping[str, list[int]]) -> Itera
             f"{name} {axis}" if size in _ANY_SIZE else size for axis, size in enumerate(declared)
         ]
         if sizes != declared:
-            shape = b"".join(sized_field(schema.ShapeField.DIM, _dimension(size)) for size in sizes)
-            mended = value.without(TensorTypeField.SHAPE) + sized_field(TensorTypeField.SHAPE, shape)
-            yield Habit(f"its input {name} has free dimensions", value.span, mended)
+            yield Habit(f"its input {name} has free dimensions", value.span, _with_shape(value, sizes))
+
+
+def _with_shape(value: Message, sizes: Sequence[int | str]) -> bytes:
+    shape = b"".join(sized_field(schema.ShapeField.DIM, _dimension(size)) for size in sizes)
+    return value.without(TensorTypeField.SHAPE) + sized_field(TensorTypeField.SHAPE, shape)
 
 
 def _sizes(value: Message) -> list[int | str]:

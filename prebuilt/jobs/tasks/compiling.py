@@ -15,6 +15,7 @@ class Extract(NamedTuple):
     source: Path
     output: Path
     input_shapes: Mapping[str, list[int]]
+    output_shapes: Mapping[str, list[int]]  # of those that the file leaves free, where they are known
 
 
 class StagedModel(NamedTuple):
@@ -35,6 +36,8 @@ class StagedModel(NamedTuple):
     is_builtin: bool  # whether our compiler makes the pickle
     samples: str | None
     has_onnxruntime: bool
+    output_shapes: Mapping[str, list[int]] = {}  # as in Extract
+    is_sampled: bool = False  # whether the probes are taken from the samples, rather than made up
     has_savings: bool = True  # whether our compiler may reach into tinygrad, to save time and size
 
     @property
@@ -48,6 +51,7 @@ class ModelReplayed(NamedTuple):
     kernels: int | None = None
     needs_answers: bool = False  # of the un-JITted model; then it is to run again
     obstacle: Label = ""  # why it could not be replayed at all
+    needs_samples: Label = ""  # a fault that made-up inputs may have caused; then it is to run again, on the samples
 
 
 class Compile(NamedTuple):
@@ -76,5 +80,6 @@ ANSWER_PROBES = Task("worker.check.reference.answer_probes", StagedModel, Nothin
 ANSWER = Task("worker.check.reference.answer", Question, Nothing)
 RUN_UNJITTED = Task("worker.compile.compiler.answer_questions", StagedModel, Nothing, compiles=True)
 DIAGNOSE = Task("worker.compile.compiler.diagnose", StagedModel, Nothing, compiles=True)
+OUTPUT_SHAPES = Task("worker.compile.compiler.output_shapes", StagedModel, dict[str, list[int]], compiles=True)
 REPLAY = Task("worker.check.model_replay.check", StagedModel, ModelReplayed)
 PROBE = Task("worker.check.probe.probe", Nothing, Started)

@@ -1,8 +1,6 @@
 """The replay check of a model, whose cases come from its ONNX file."""
 
 import itertools
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,6 @@ from prebuilt.internals import tensors
 from prebuilt.jobs.tasks.compiling import ModelReplayed, StagedModel
 from prebuilt.jobs.tasks.misfits import Check
 from prebuilt.onnx import onnx_tensors
-from prebuilt.samples import samples
 from prebuilt.samples.rows import Arrays
 from prebuilt.worker import progress
 from prebuilt.worker.check import answers, loading, loose, notes, onnx_checks, probes, replay, values
@@ -29,12 +26,20 @@ class _NeedsAnswers(Exception):
     pass
 
 
+class _OnTheseInputs(PrebuiltError):
+    """A fault that says nothing of the model, if it was never meant for the inputs that it was given."""
+
+
 def check(request: StagedModel) -> ModelReplayed:
     progress.phase("replay check")
     try:
         return _Check(request).run()
     except _NeedsAnswers:
         return ModelReplayed(needs_answers=True)
+    except _OnTheseInputs as fault:
+        if request.is_sampled or not request.samples or not Path(request.samples).exists():
+            raise
+        return ModelReplayed(needs_samples=fault.cause)
     except replay.Refused as refusal:
         raise PrebuiltError(f"{refusal}, given by name", "check the compile script") from None
     except replay.Mismatch as mismatch:
@@ -70,7 +75,10 @@ class _Check:
             progress.notice(f"the model's output did not respond to {', '.join(ignored)}")
         opinion = loose.Opinion(False)
         if references:
-            opinion = loose.compare(self.model.original, results, references, self.model.is_half)
+            try:
+                opinion = loose.compare(self.model.original, results, references, self.model.is_half)
+            except PrebuiltError as error:
+                raise _OnTheseInputs(error.cause, error.cure) from None
         if opinion.doubt:
             progress.notice(opinion.doubt)
         return ModelReplayed(opinion.agrees, notes.kernel_count(self.saved.jit))
@@ -100,10 +108,29 @@ class _Check:
                 reference = reference or self._meant_infinities(probe)
                 meant = reference[name] if reference and reference[name].size == found.size else None
                 if meant is None or (meant.reshape(found.shape) != found)[odd].any():
-                    raise PrebuiltError(
-                        f"its output {name} holds NaN or infinity on synthetic inputs",
-                        "check the weights and that inputs between 0 and 1 are valid, and try FLOAT16=0 if it is set",
-                    )
+                    raise self._not_finite(name, probe)
+
+    def _not_finite(self, output: str, probe: Arrays) -> _OnTheseInputs:
+        cause, cure = (
+            f"its output {output} holds NaN or infinity on",
+            "check the weights, and try FLOAT16=0 if it is set",
+        )
+        if self.model.is_sampled:
+            return _OnTheseInputs(f"{cause} its samples", cure)
+        suspects = [name for name in probe if self._is_finite_with_another(name, probe, output)] or list(probe)
+        return _OnTheseInputs(
+            f"{cause} synthetic inputs, with made-up values of {', '.join(suspects)}",
+            f"if those are not valid for it, give qualify='agreement' and samples=; otherwise {cure}",
+        )
+
+    def _is_finite_with_another(self, name: str, probe: Arrays, output: str) -> bool:
+        """Wide integers get only values that the probes have too, since they may be indices or divisors."""
+        is_float = probe[name].dtype.kind == "f"
+        for value in (1, 0, -1, 16) if is_float else (1,) if name in self.model.divisors else (1, 0):
+            self.saved.feed(list((probe | {name: np.full_like(probe[name], value)}).values()))
+            if np.isfinite(self.saved.step()[output]).all():
+                return True
+        return False
 
     def _meant_infinities(self, probe: Arrays) -> Arrays | None:
         """Without onnxruntime. In float16 the un-JITted model may overflow too, so the file must hold one."""
@@ -115,7 +142,7 @@ class _Check:
 
     def _ignored_on_other_values(self, constant: Arrays) -> list[str]:
         """Looks for inputs that move the result, as a label needs, and repeats the check on those."""
-        for probe in itertools.chain(self._samples(), probes.signed(self.model)):
+        for probe in itertools.chain(probes.sampled(self.model), probes.signed(self.model)):
             (actual,), _ = self._replay([probe], [])
             if not replay.are_equal(actual, constant) and not any(np.isnan(each).any() for each in actual.values()):
                 self._require_answers([probe])
@@ -124,12 +151,6 @@ class _Check:
             f"{onnx_checks.CONSTANT} that were tried",
             "check the model's export, or give qualify='agreement' and samples= that move it",
         )
-
-    def _samples(self) -> Iterator[Arrays]:
-        if self.model.samples and Path(self.model.samples).exists():
-            scratch = Path(tempfile.mkdtemp(dir=self.model.references.parent))
-            for row in samples.prepare(self.model.samples, self.model.interface, scratch):
-                yield {name: row[name] for name in self.model.interface}
 
 
 def _as_float32(arrays: Arrays) -> Arrays:

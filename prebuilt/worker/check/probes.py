@@ -1,11 +1,13 @@
 """The inputs that the replay check calls a model with, and the answers that other processes save for them."""
 
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from prebuilt.jobs.tasks.compiling import StagedModel
+from prebuilt.samples import samples
 from prebuilt.samples.rows import Arrays
 from prebuilt.samples.sources import Ranges, synthetic
 
@@ -14,25 +16,49 @@ _SIGNED_SCALES = (1, 1, 1, 1, 16, 16, 256, 256)
 
 
 def _drawn(model: StagedModel, seed: int) -> Arrays:
-    return synthetic(model.interface, seed, {name: [1, 2] for name in model.divisors})
+    arrays = synthetic(model.interface, seed, {name: [1, 2] for name in model.divisors})
+    for array in arrays.values():
+        if array.dtype == bool and array.ndim and array.shape[-1] > 1:  # a mask may leave no row empty, nor full
+            array[..., 0] ^= array.all(-1) | ~array.any(-1)
+    return arrays
+
+
+def sampled(model: StagedModel) -> Iterator[Arrays]:
+    """The user's samples, if this machine has them."""
+    if model.samples and Path(model.samples).exists():
+        with tempfile.TemporaryDirectory(dir=model.references.parent) as scratch:
+            for row in samples.prepare(model.samples, model.interface, Path(scratch)):
+                yield {name: row[name] for name in model.interface}
+
+
+def _ends(model: StagedModel) -> tuple[Arrays, Arrays]:
+    """Of the standard chain. They differ in each input that they can."""
+    if model.is_sampled:
+        rows = sampled(model)
+        first = next(rows)
+        last = dict(first)
+        for row in rows:
+            last |= {name: row[name] for name in row if np.array_equal(last[name], first[name])}
+        return first, last
+    first, last = _drawn(model, _REPLAY_SEED + 1), _drawn(model, _REPLAY_SEED)
+    for name, array in first.items():
+        if np.array_equal(array, last[name]):
+            first[name] = np.asarray(array + 1 if name in model.divisors else array == 0, dtype=array.dtype)
+    return first, last
 
 
 def captured(model: StagedModel) -> Arrays:
-    return _drawn(model, _CAPTURE_SEED)
+    return _ends(model)[0] if model.is_sampled else _drawn(model, _CAPTURE_SEED)
 
 
 def checked(model: StagedModel) -> Arrays:
     """The probe whose result is held to the tight limit."""
-    return _drawn(model, _REPLAY_SEED)
+    return _ends(model)[1]
 
 
 def standard(model: StagedModel) -> list[Arrays]:
     """They end with the checked one."""
-    last, first = checked(model), _drawn(model, _REPLAY_SEED + 1)
-    for name, array in first.items():
-        if np.array_equal(array, last[name]):
-            first[name] = np.asarray(array + 1 if name in model.divisors else array == 0, dtype=array.dtype)
-    return chain(first, last)
+    return chain(*_ends(model))
 
 
 def chain(first: Arrays, last: Arrays) -> list[Arrays]:

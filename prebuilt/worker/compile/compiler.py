@@ -26,7 +26,7 @@ def compile_model(request: Compile) -> Compiled:
     staged = request.model
     progress.phase("reading the model")
     if request.writes_metadata:
-        extract(Extract(staged.original, staged.metadata, staged.input_shapes))
+        extract(Extract(staged.original, staged.metadata, staged.input_shapes, staged.output_shapes))
     jit = _saved_jit(staged)
     if table := SETTINGS.work_groups:
         launched = kernels.in_jits(jit)
@@ -99,6 +99,13 @@ def diagnose(request: StagedModel) -> None:
     """Raises if tinygrad cannot run the model, whatever the script. It computes only shapes."""
     _start_device()
     model.Function(request, model.checked_graph(request))(**calls.as_tensors(probes.checked(request)))
+
+
+def output_shapes(request: StagedModel) -> dict[str, list[int]]:
+    """Also of those that the pickle does not return."""
+    _start_device()
+    outputs = model.Function(request, model.checked_graph(request)).outputs(calls.as_tensors(probes.checked(request)))
+    return {name: list(map(int, each.shape)) for name, each in outputs.items() if hasattr(each, "shape")}
 
 
 def _start_device() -> None:

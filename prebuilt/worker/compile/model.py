@@ -51,14 +51,18 @@ class Function:
             onnx_runner.give_weights(self._runner, self.weights)
 
     def __call__(self, /, **inputs: Any) -> Any:
+        outputs = self.outputs(inputs)
+        results = {name: _result(name, outputs[name]) for name in self._model.outputs}
+        return results if self._model.all_outputs else results[self._model.outputs[0]]
+
+    def outputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         try:
             outputs = self._runner({name: tensor.to(Device.DEFAULT) for name, tensor in inputs.items()})
         except Exception as error:
             onnx_checks.explain(self._graph, error, self._runner, self._cure())
             raise
         onnx_checks.check_branches(self._graph, self._runner)
-        results = {name: _result(name, outputs[name]) for name in self._model.outputs}
-        return results if self._model.all_outputs else results[self._model.outputs[0]]
+        return dict(outputs)
 
     def _cure(self) -> str:
         if not (names := ", ".join(self._model.guessed)):
