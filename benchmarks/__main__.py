@@ -10,6 +10,7 @@ from benchmarks.bench import Options
 GROUPS = {
     "checks": checks.run,
     "scaling": checks.scaling,
+    "observed": checks.many_observed,
     "switched": switched.run,
     "device": device.run,
     "memory": memory.run,

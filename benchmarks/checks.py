@@ -1,11 +1,13 @@
 """What it costs to find that nothing needs doing."""
 
+import shutil
 import time
 from pathlib import Path
 
 from benchmarks.bench import BASELINES, HEADER, PREBUILT, PYTHON, SCONS, Options, Tree, dense_model, medians, row
 
 SIZES = (7, 16, 47, 61)
+OBSERVED_FILES = 20_000
 EVERY_FILE_A_NODE = f"""
 import glob, os
 Decider('MD5-timestamp')
@@ -88,6 +90,28 @@ def run(scratch: Path, options: Options) -> None:
     ours, plain = load("ours", "memory"), load("plain", "memory")
     size = (tree.root / "m61/m_tinygrad.pkl").stat().st_size / 1e6
     row("its peak allocation", f"{ours:.0f} MB", f"{plain:.0f} MB", "+1 copy", ours <= plain + 1.02 * size)
+
+
+def many_observed(scratch: Path, options: Options) -> None:
+    tree = Tree(scratch / "observed")
+    for index in range(OBSERVED_FILES):
+        tree.write(f"data/d{index // 200}/f{index}", str(index))
+    tree.write("read.py", "import glob\nprint(sum(len(open(path).read()) for path in glob.glob('data/*/*')))")
+    rule = "env.PrebuiltCommand('models/m.txt', 'read.py', 'python3 $SOURCE > $TARGET', tinygrad=False)"
+    tree.write("SConstruct", HEADER + f"Default({rule})")
+    tree.run(SCONS)
+    time.sleep(2.1)
+
+    def first(*command: object) -> float:
+        """As in a new clone: no digest is remembered, and SCons has no signatures."""
+        shutil.rmtree(tree.cache / "stat", ignore_errors=True)
+        (tree.root / ".sconsign.dblite").unlink(missing_ok=True)
+        return tree.timed(*command)()
+
+    ours, verify = medians(options.rounds or 5, lambda: first(SCONS, "-Q"), lambda: first(PREBUILT, "verify"))
+    figure = f"{ours:.2f} s, {ours / verify:.2f}x; {tree.peak_megabytes(SCONS, '-Q'):.0f} MB"
+    baseline = f"`verify` {verify:.2f} s; {tree.peak_megabytes(PREBUILT, 'verify'):.0f} MB"
+    row(f"first no-op `scons`, {OBSERVED_FILES:,} observed files", figure, baseline, "1.5x", ours <= 1.5 * verify)
 
 
 def scaling(scratch: Path, options: Options) -> None:

@@ -7,6 +7,7 @@ import sys
 from SCons.Subst import SUBST_CMD
 
 from prebuilt.protocol import HOME, ROOT, STAGE
+from prebuilt.tool import nodes
 from prebuilt.tool.scons import Environment, Node
 
 _END_OF_NAME = r"(?![\w.-])"
@@ -32,7 +33,7 @@ def expand(env: Environment, line: str, outputs: list[str], sources: list[Node])
     import shlex
 
     staged = env.fs.Dir(f"/{STAGE}")
-    targets = [staged.File(name) for name in outputs]
+    targets = [nodes.inside(staged, name) for name in outputs]
     lines = []
     for words in env.subst_list(portable(env, line), SUBST_CMD, targets, sources):
         quoted = []

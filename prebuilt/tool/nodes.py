@@ -20,6 +20,11 @@ def actual(node: Node) -> Node:
     return node if node.has_builder() else node.srcnode()
 
 
+def inside(folder: Node, name: str) -> Node:
+    """To SCons, a name that starts with # is from the top folder."""
+    return folder.File(os.path.join(os.curdir, name))
+
+
 def stored(node: Node) -> Node:
     """A chunked file's only node is its manifest."""
     manifest = node.dir.entries.get(node.name + files.MANIFEST)
@@ -27,13 +32,24 @@ def stored(node: Node) -> Node:
         (manifest and manifest.has_builder()) or os.path.exists(node.abspath + files.MANIFEST)
     ):
         return node
-    return node.dir.File(node.name + files.MANIFEST)
+    return inside(node.dir, node.name + files.MANIFEST)
 
 
 def file(env: Environment, root: str, name: str) -> Node:
     if is_inside(name):
-        return env.fs.Top.File(os.path.join(os.curdir, name))
+        return inside(env.fs.Top, name)
     return env.fs.File(os.path.normpath(os.path.join(root, name)))
+
+
+def declared(env: Environment, root: str, name: str) -> Node | None:
+    """The node of a file, or of its manifest, if it has one already. Making one for each of thousands is slow."""
+    if not is_inside(name):
+        return stored(file(env, root, name))
+    *folders, last = name.split(os.sep)
+    entries = env.fs.Top.entries
+    for folder in folders:
+        entries = getattr(entries.get(folder), "entries", {})
+    return stored(file(env, root, name)) if last in entries or last + files.MANIFEST in entries else None
 
 
 def environment(env: Environment) -> Environment:

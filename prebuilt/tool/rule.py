@@ -46,7 +46,7 @@ class Rule:
                 f"give {declaration.name} another folder",
             )
         names = [name + files.MANIFEST if declaration.is_chunked(name) else name for name in declaration.outputs]
-        self.nodes = NodeList(map(folder.srcnode().File, names))
+        self.nodes = NodeList(nodes.inside(folder.srcnode(), name) for name in names)
         if (declaration.folder, declaration.name) in run.rules or any(node.has_builder() for node in self.nodes):
             raise UsageError(
                 f"{declaration.name} is declared twice in {folder}", "give one of them another out_dir or name"
@@ -139,8 +139,8 @@ class Rule:
         """What the last compile read, of the files that scons generates."""
         record = self.run.record(self.asked.declaration.folder, self.asked.declaration.name)
         names = record.observed.files if record and record.observed else ()
-        found = (nodes.stored(nodes.file(self.env, self.run.root, name)) for name in names)
-        return [node for node in found if node.has_builder()]
+        found = (nodes.declared(self.env, self.run.root, name) for name in names)
+        return [node for node in found if node is not None and node.has_builder()]
 
     @functools.cached_property
     def _awaited(self) -> list[Node]:

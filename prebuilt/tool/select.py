@@ -54,7 +54,7 @@ class Selection:
             rule.is_passed_over = rule not in self.chosen
 
         shown = _without_overlap([*((rule,) for rule in self.chosen), *groups])
-        self.nodes = NodeList(folder.srcnode().File(node.name) for rule in shown for node in rule.nodes)
+        self.nodes = NodeList(nodes.inside(folder.srcnode(), node.name) for rule in shown for node in rule.nodes)
         if taken := [node for node in self.nodes if node.has_builder()]:
             raise UsageError(f"{taken[0]} is made by another rule already", "give each build an out_dir of its own")
         state = Value(f"prebuilt selection of {self.nodes[0].get_internal_path()}")
