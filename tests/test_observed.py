@@ -8,7 +8,7 @@ import shutil
 import sys
 
 import pytest
-from reading_scripts import PLAIN, lay_out, made, numbered
+from reading_scripts import MAKE, PLAIN, lay_out, made, numbered
 from workspace import WARP
 
 CAT = "'print(open(\"d/x.txt\").read())'"
@@ -100,6 +100,80 @@ def test_after_any_edit_a_plain_build_gives_what_a_forced_one_does(tree, seed):
         assert made(tree) == plain
 
 
+def stale_after(tree, edits, set_up=""):
+    """Builds one rule for each expression. Each must be stale just after its own edit, a shell line, if it has one."""
+    lay_out(tree)
+    for number, expression in enumerate(edits):
+        for name in ("a.json", "e/b.json", "e/__init__.py", "x"):
+            tree.write(f"t{number}/{name}", "1")
+        tree.write(f"t{number}/make.py", MAKE % f"os.chdir('t{number}') or {expression}")
+    rule = "env.PrebuiltCommand(f'models/m{n}.pkl', f't{n}/make.py', 'python3 $SOURCE $TARGET')"
+    tree.declare(f"for n in range({len(edits)}): {rule}")
+    for number in range(len(edits)) if set_up else ():
+        tree.run("sh", "-c", set_up, cwd=f"t{number}")
+    assert "cannot see" not in tree.scons()
+    tree.run("sh", "-c", "for t in t[0-9]*; do mkdir $t/more; touch $t/NOTES $t/e/NOTES $t/more/NOTES; done")
+    unmoved = tree.start(tree.python, "-m", "prebuilt", "verify").communicate()[0]
+    for number, edit in enumerate(edits.values()):
+        tree.run("sh", "-c", edit, cwd=f"t{number}")
+    moved = tree.prebuilt("verify", status=1)
+    return [[each for n, each in enumerate(edits) if f"m{n}: OK" not in said] for said in (unmoved, moved)]
+
+
+def test_patterns_are_stale_only_for_names_that_match(tree):
+    edits = {
+        "list(pathlib.Path().rglob('*.json'))": "touch more/c.json",
+        "list(pathlib.Path().glob('*/*.json'))": "rm e/b.json",
+        "glob.glob('**/b.json', recursive=True)": "touch b.json",
+        "glob.glob('*.json', root_dir='later')": "mkdir later; touch later/c.json",
+        "os.system('echo */*.json')": "touch more/c.json",
+    }
+    assert stale_after(tree, edits) == [[], list(edits)]
+
+
+def test_modules_kinds_databases_and_passing_links_count(tree):
+    database = 'python3 -c \'import sqlite3; sqlite3.connect("a b.db").execute("create table %s(v)")\''
+    edits = {
+        "importlib.import_module('importlib.util').find_spec('e.civic')": "touch e/civic.py",
+        "exec('try: import local_settings\\nexcept ImportError: pass') or 1": "touch local_settings.py",
+        "importlib.import_module('color' + 'sys').__name__": "touch colorsys.py",
+        "os.path.isdir('x')": "rm x; mkdir x; touch x/a",
+        "sqlite3.connect('file:a%20b.db?mode=ro', uri=True)": database % "u",
+        "[os.symlink('e', 'w'), open('w/b.json').read(), os.remove('w')]": "echo 2 > e/b.json",
+        "[os.mkdir('w'), open('w/../x').read(), os.rmdir('w')]": "echo 2 > x",
+        "[open(shutil.copy2('x', 'w')).read(), os.remove('w')]": "echo 2 > x",
+    }
+    assert stale_after(tree, edits, database % "t") == [[], list(edits)]
+
+
+def test_what_an_entry_of_a_listing_tells_counts(tree):
+    edits = {
+        "[each.stat().st_size for each in os.scandir('d')]": "echo 22 > d/f",
+        "[each.stat().st_size for each in os.scandir(os.open('d', 0))]": "echo 22 > d/f",
+        "[each.is_dir() for each in os.scandir('d')]": "rm d/f; mkdir d/f; touch d/f/a",
+    }
+    assert stale_after(tree, edits, "mkdir d; touch d/f") == [[], list(edits)]
+
+
+def test_a_listing_holds_in_a_copy_without_git(tree):
+    lay_out(tree, expression="os.listdir('d')").commit()
+    tree.write(".gitignore", "*.o\n")
+    tree.write("d/built.o", "")
+    tree.scons()
+    shutil.rmtree(tree / ".git")
+    tree.prebuilt("verify")
+    tree.write("d/new.txt", "")
+    assert "d/new.txt is new" in tree.prebuilt("verify", status=1)
+
+
+def test_a_name_may_start_with_a_hash(scripted):
+    scripted.write("in/#data.txt", "one")
+    scripted.declare("for d in 'ab': env.PrebuiltCommand(d + '/#x.txt', 'in/#data.txt', 'cp $SOURCE $TARGET')")
+    scripted.scons()
+    assert (scripted / "a/#x.txt").read_text() == (scripted / "b/#x.txt").read_text() == "one"
+    assert scripted.compiled() == []
+
+
 def test_an_unlisted_file_counts_for_verify_releases_and_both_stores(tree):
     lay_out(tree, expression="open('d/x.txt').read()").variables["PREBUILT_STORE"] = str(tree.home / "shared")
     tree.scons("--prebuilt-push")
@@ -123,7 +197,8 @@ def test_the_compiles_own_doings_and_the_import_systems_do_not_count(tree):
     lay_out(tree, expression=steps).commit()
     (tree / "hollow").mkdir()
     tree.scons()
-    assert observed(tree).keys() == {"listings", "by_products"} and observed(tree)["listings"]["models/*"] == []
+    assert observed(tree).keys() == {"listings", "folders", "by_products"}
+    assert observed(tree)["listings"]["models/*"] == []
     (tree / "log").unlink()
     tree.write("lib/notes.txt", "")
     tree.commit()

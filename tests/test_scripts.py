@@ -5,7 +5,7 @@ import models
 import numpy as np
 import pytest
 
-from prebuilt.jobs.replaying import holds_jit
+from prebuilt.jobs.packed import holds_jit
 from prebuilt.jobs.tasks.measuring import Input
 from prebuilt.records import check_file
 from prebuilt.worker.check import values
@@ -62,7 +62,7 @@ def test_a_wrong_jit_is_refused_and_the_old_files_stay(queue, fault, message):
 def test_every_jit_is_replayed_and_the_bytes_are_the_scripts_own(tree):
     """But for the guard that keeps its buffers apart from those of other pickles."""
     output = declare(tree, host_scripts.VARIETY).scons(PREBUILT_KERNEL_CACHE="0")
-    guard = "import tinygrad; from prebuilt.internals import tickets; tickets.install()\n"
+    guard = "import tinygrad; from prebuilt.internals import tickets; tickets.install(lambda: 'models/step 0')\n"
     alone = tree.write("alone.py", guard + host_scripts.VARIETY)
     tree.run(tree.python, alone, tree.home / "alone.pkl", DEV="CPU", CC=models.clang(tree), PYTHONHASHSEED="0")
     places = ["['left']", "['right']", "['into']", "['state']", "['more'][0]", "['more'][1].log", "['more'][2]"]

@@ -35,7 +35,8 @@ def install(declaration: Declaration, record: AnyRecord, staged: Stage, say: Cal
     for name in declaration.chunked or ():
         files.split(staged.out / name)
     if isinstance(record, Record):
-        record = record._replace(layout=record.layout._replace(placement=declaration.layout().placement))
+        layout = record.layout._replace(placement=declaration.layout().placement, acknowledged=declaration.acknowledged)
+        record = record._replace(layout=layout)
     tell_git = gitignore.ignore if declaration.is_local else gitignore.let_in
     tell_git(declaration.folder, [*record.pinned_files, check_file.NAME])
     staged.install(record, say)

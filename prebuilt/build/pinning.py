@@ -6,13 +6,23 @@ from collections.abc import Iterable
 from prebuilt.errors import PrebuiltError
 from prebuilt.inputs import scan
 from prebuilt.inputs.declaration import Depends, is_inside
-from prebuilt.inputs.observed import files_matching, follow, is_litter, is_there, matches, matching, own_files
+from prebuilt.inputs.observed import (
+    files_matching,
+    folders_in,
+    follow,
+    is_litter,
+    is_there,
+    matches,
+    matching,
+    names_for,
+    own_files,
+)
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.jobs import observing
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.observing import Sightings
 from prebuilt.records import recipe
-from prebuilt.records.observed import Observed
+from prebuilt.records.observed import Observed, blind_spots
 from prebuilt.records.recipe import Role
 from prebuilt.storage import files, git
 from prebuilt.storage.digests import Digests
@@ -35,6 +45,7 @@ def pin_dependencies(job: Job, known: Digests) -> Observed | None:
 
 
 def _notices(job: Job, sightings: Sightings, observed: Observed) -> Iterable[str]:
+    yield from filter(None, [blind_spots(observed, job.declaration.acknowledged)])
     for name in observed.unpinned:
         yield f"it uses {name}, which git ignores, so a change there rebuilds nothing; commit it, or add it to ignore="
     for name in sightings.unset:
@@ -103,26 +114,31 @@ class _Pinner:
         present = self.counted([*seen.found, *other_forms]) - read
         present = {name for name in present if self._is_in_every_clone(name)}
         absent = self.counted(name for name in seen.missed if name not in other_forms) - read - present
+        no_modules = self.counted(seen.no_modules) - read - present
         listings = self._listings(seen)
         listed = {name for names in listings.values() for name in names}
         made = self.counted(seen.made)
-        by_products = {name for name in made if self._is_listed(name, listings)}
-        ignored = git.ignored(declaration.root, filter(is_inside, {*read, *present, *absent, *listed, *self.links}))
+        by_products = made and made & {name for each in listings for name in self._matching_now(each)}
+        named = {*read, *present, *absent, *no_modules, *listed, *self.links}
+        ignored = git.ignored(declaration.root, filter(is_inside, named))
         self._require_unchanged(self.counted(seen.changed) - ignored)
         pinned = {name: self._digest(name) for name in sorted(read - ignored)}
         self._require_unchanged(self._changed_since_compile(pinned))
         left_out = ignored | made
-        return Observed(
+        observed = Observed(
             files=pinned,
             links={name: target for name, target in self.links.items() if name not in ignored},
             present=tuple(sorted(present - ignored)),
-            absent=tuple(sorted(absent - ignored)),
+            absent=tuple(sorted((absent | no_modules) - ignored)),
             listings={key: tuple(sorted(names - left_out)) for key, names in listings.items()},
             values=depends.values,
             ignore=declaration.ignore,
             unpinned=tuple(sorted(ignored & {*read, *present, *absent})),
             by_products=tuple(sorted(by_products)),
+            unseen=seen.unseen,
         )
+        has_bare_names = observed.present or any(observed.listings.values())
+        return observed._replace(folders=folders_in(declaration, observed)) if has_bare_names else observed
 
     def _is_other_form(self, name: str) -> bool:
         path = self.declaration.path(name)
@@ -142,12 +158,8 @@ class _Pinner:
                 found.setdefault(listing, {name for name in counted if not matches(name, self.declaration.ignore)})
         return found
 
-    def _is_listed(self, name: str, listings: Iterable[str]) -> bool:
-        folder, file = os.path.split(name)
-        holders = (listing for listing in listings if os.path.dirname(listing) == folder)
-        return os.path.lexists(self.declaration.path(name)) and any(
-            matching(self.declaration, h, [file]) for h in holders
-        )
+    def _matching_now(self, listing: str) -> tuple[str, ...]:
+        return matching(self.declaration, listing, names_for(self.declaration, listing))
 
     def _digest(self, name: str) -> str:
         digest, is_pointer = self.known.of_input(self.declaration.path(name))

@@ -35,6 +35,7 @@ class Declaration(NamedTuple):
     chunked: tuple[str, ...] | None = None  # the outputs that are stored in chunks; None takes either form
     qualification: Qualification | None = None
     ignore: tuple[str, ...] = ()  # patterns of files that never make it stale
+    acknowledged: tuple[str, ...] = ()  # the programs and constructs whose unseen reads the user has listed
     depends: Depends | None = None  # None where there is no SConscript to say
     in_archive: bool = False  # then any input may be absent, and tinygrad counts only if it is named
     placement: Placement | None = None  # None takes whichever is recorded
@@ -75,7 +76,9 @@ class Declaration(NamedTuple):
     def layout(self) -> Layout:
         """What `as_recorded` needs besides the recipe."""
         layout = Layout(os.path.relpath(self.root, self.folder), self.import_path, spelling=self.spelling)
-        layout = layout._replace(placement=self.placement or Placement(), ignore=self.ignore)
+        layout = layout._replace(
+            placement=self.placement or Placement(), ignore=self.ignore, acknowledged=self.acknowledged
+        )
         if self.tinygrad and "path" not in self.settings.get("tinygrad", {}):
             return layout._replace(tinygrad=os.path.relpath(self.tinygrad, self.root))
         return layout
@@ -123,6 +126,7 @@ def as_recorded(folder: str, record: Record) -> Declaration:
         qualification=record.qualification,
         placement=record.layout.placement,
         ignore=record.layout.ignore,
+        acknowledged=record.layout.acknowledged,
     )
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from prebuilt.inputs import globs
 from prebuilt.inputs.declaration import Declaration, is_inside
 from prebuilt.protocol import STAGE_PREFIX
 from prebuilt.records import check_file, observed
@@ -68,9 +69,22 @@ def is_there(path: str) -> bool:
         return any(not is_litter(entry.name) and (entry.is_symlink() or is_there(entry.path)) for entry in entries)
 
 
+def _folder_and_pattern(declaration: Declaration, listing: str) -> tuple[str, str]:
+    """A folder's own name may look like a pattern."""
+    is_plain = os.path.isdir(declaration.path(os.path.dirname(listing)))
+    return os.path.split(listing) if is_plain else globs.split(listing)
+
+
+def names_for(declaration: Declaration, listing: str) -> list[str]:
+    """Those that are there now, for `matching`."""
+    folder, pattern = _folder_and_pattern(declaration, listing)
+    return globs.names(declaration.path(folder), pattern)
+
+
 def matching(declaration: Declaration, listing: str, names: Iterable[str]) -> tuple[str, ...]:
-    """Of the names in a folder, those that count in `listing`, which is the folder and a pattern."""
-    folder, pattern = os.path.split(listing)
+    """Of the names from a folder, those that count in `listing`, which is the folder and a pattern."""
+    folder, pattern = _folder_and_pattern(declaration, listing)
+    pattern = "*" if globs.spans_folders(pattern) else pattern  # such names have matched already
     own, ours = own_files(declaration), declaration.folder + os.sep
     found = {os.path.join(folder, files.whole_name(name)) for name in names if fnmatchcase(name, pattern)}
     return tuple(
@@ -98,7 +112,17 @@ def look_again(declaration: Declaration, recorded: Observed, known_inputs: Itera
     present += [name for name in recorded.present if matches(name, ignore)]
     listings = {listing: _list_again(declaration, recorded, listing) for listing in recorded.listings}
     values = recorded.values if declaration.depends is None else declaration.depends.values
-    return Observed(found, links, tuple(present), (), listings, values, ignore)
+    now = Observed(found, links, tuple(present), (), listings, values, ignore)
+    if recorded.folders is None:
+        return now
+    folders = [name for name in folders_in(declaration, now) if not matches(name, ignore)]
+    return now._replace(folders=(*folders, *(name for name in recorded.folders if matches(name, ignore))))
+
+
+def folders_in(declaration: Declaration, seen: Observed) -> tuple[str, ...]:
+    """Among the names that were only found or listed."""
+    names = seen.entries().keys() - seen.files.keys() - seen.links.keys()
+    return tuple(sorted(name for name in names if os.path.isdir(declaration.path(name))))
 
 
 def _new_dependencies(declaration: Declaration, recorded: Observed, known_inputs: Iterable[str]) -> list[str]:
@@ -110,14 +134,15 @@ def _new_dependencies(declaration: Declaration, recorded: Observed, known_inputs
 
 
 def _list_again(declaration: Declaration, recorded: Observed, listing: str) -> tuple[str, ...]:
-    folder, before = declaration.path(os.path.dirname(listing)), recorded.listings[listing]
-    names = matching(declaration, listing, os.listdir(folder) if os.path.isdir(folder) else ())
+    before, names = recorded.listings[listing], matching(declaration, listing, names_for(declaration, listing))
     left_out = {*recorded.unpinned, *recorded.by_products}
     counted = {name for name in names if name not in left_out and not matches(name, declaration.ignore)}
     if new := counted.difference(before):
         from prebuilt.storage import git
 
-        counted -= git.ignored(declaration.root, new)  # such as this machine's object files
+        counted -= git.ignored(declaration.root, new) | git.ignored_in_a_copy(
+            declaration.root, new
+        )  # such as this machine's object files
     return tuple(sorted(counted.union(name for name in before if matches(name, declaration.ignore))))
 
 

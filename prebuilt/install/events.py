@@ -17,15 +17,17 @@ PYTHON = re.compile(r"(.*/)?(python|pypy)[0-9.]*")  # a program that reports for
 
 class Kind(enum.StrEnum):
     # The first field of these is a name in the tree, as it was spelled: through links, and with any "..".
-    READ = "read"  # then the file's stamp
+    READ = "read"  # then the file's state
     NAMED = "named"  # the same, by a word of the shell, which may as well name an output
     FOUND = "found"  # it is there, and no more was asked
     MISSED = "missed"
-    LISTED = "listed"  # a folder and a pattern; then the names in the folder
+    NO_MODULE = "no module"  # where an import would have found one
+    LISTED = "listed"  # a folder and a pattern; then the names that `globs.names` gives
     WROTE = "wrote"
     SOUGHT = "sought"  # by an import or a mere word, so its absence decides nothing
 
     RAN = "ran"  # the working folder, then the arguments of a program
+    UNSEEN = "unseen"  # a program or a construct whose reads are not known
     STARTED = "started"  # the arguments of a Python that has our hooks
     UNSET = "unset"  # a variable that was asked for
     TINYGRAD = "tinygrad"  # the folder of one that was imported
@@ -54,6 +56,11 @@ def read(log: str | os.PathLike[str]) -> list[Event]:
 
 def stamp(status: os.stat_result) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+def state(status: os.stat_result) -> tuple[str, str]:
+    """Its stamp, and a time that tells whether it is new: a copy may have the original's mtime."""
+    return stamp(status), str(status.st_ctime_ns)
 
 
 def name_under(root: str, path: str) -> str | None:

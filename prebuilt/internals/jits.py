@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from prebuilt import internals
 from prebuilt.errors import Misfit
 from prebuilt.internals import relying
+from prebuilt.internals.buffer_numbers import BITS, number_of, width
 
 NAMES_IN_A_PICKLE = (b"TinyJit", b"CapturedJit")  # of one that holds a JIT
 
@@ -25,6 +26,10 @@ def saved_part(jit: Any) -> Any:
     return getattr(jit, "captured", jit)
 
 
+def capture_class() -> type | None:
+    return internals.find("CapturedJit")  # type: ignore[no-any-return]
+
+
 def is_capture(value: object) -> bool:
     return type(value).__name__ == "CapturedJit" and type(value).__module__.startswith("tinygrad.")
 
@@ -33,6 +38,13 @@ def is_capture(value: object) -> bool:
 def around(jit_class: type, capture: Any) -> Any:
     """A JIT that runs a capture which was saved by itself."""
     return jit_class(None, capture)
+
+
+@relying()
+def is_from_another_process(jit: Any) -> bool:
+    """Whether all of its buffers took a ticket as they loaded."""
+    numbers = [number for uop in nodes(graph(jit)) if (number := number_of(uop)) is not None]
+    return bool(numbers) and all(width(number) > BITS for number in numbers)
 
 
 def is_refusal(error: Exception) -> bool:

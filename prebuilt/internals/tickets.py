@@ -11,6 +11,7 @@ from prebuilt import internals
 from prebuilt.errors import Misfit
 from prebuilt.internals import relying
 from prebuilt.internals.buffer_numbers import BITS, number_of, width, with_number
+from prebuilt.internals.marks import Marks
 from prebuilt.internals.patching import Patches
 
 
@@ -24,14 +25,19 @@ class _Call:
         return self.call
 
 
-def install() -> None:
-    """Once tinygrad is imported. Changes nothing unless a trial pickle comes back with a new number."""
+def install(saver: Callable[[], str] | None) -> None:
+    """Once tinygrad is imported. Changes nothing unless a trial pickle comes back with a new number.
+
+    `saver` names this process among all whose pickles it may load. Without one, no buffer is marked.
+    """
     patches = Patches()
     try:
         with relying((Exception,)):
             uop_class = internals.require("UOp")
-            _renumber_when_loaded(uop_class, patches)
-            _try_out(uop_class)
+            with Patches() as trial:
+                _renumber_when_loaded(uop_class, trial, None)
+                _try_out(uop_class)
+            _renumber_when_loaded(uop_class, patches, saver)
     except Misfit:
         patches.restore()
         raise
@@ -44,22 +50,25 @@ def _try_out(uop_class: Any) -> None:
     try:
         buffer = Tensor.empty(1, device="PYTHON").uop.base
         _ = buffer.buffer
-        data = pickle.dumps(buffer)
-        del uop_class.load_ticket
-        assert number_of(pickle.loads(data)) != number_of(buffer)
+        assert number_of(pickle.loads(pickle.dumps(buffer))) != number_of(buffer)
     finally:
         uop_class.unique_num = itertools.count(first)  # the script's buffers get the numbers that they would alone
 
 
-def _renumber_when_loaded(uop_class: Any, patches: Patches) -> None:
+def _renumber_when_loaded(uop_class: Any, patches: Patches, saver: Callable[[], str] | None) -> None:
     ops, reduce = sys.modules[uop_class.__module__], uop_class.__reduce__
     next_ticket = _Call(operator.add, _Call(next, _Call(getattr, uop_class, "unique_num")), 1)
-    ticket = _Call(getattr, uop_class, "load_ticket", next_ticket)
+    new_ticket = _Call(getattr, uop_class, "load_ticket", next_ticket)
+    marks = Marks(saver, getattr(ops, "buffers", {}), patches) if saver else None
+    loaders_marks = _Call(getattr, uop_class, "saved_here", None)
 
-    def when_loaded(number: int) -> _Call:
-        return _Call(operator.add, number, _Call(operator.lshift, ticket, width(number)))
+    def ticket_for(uop: Any) -> _Call:
+        return _Call(getattr, loaders_marks, marks.of(uop), new_ticket) if marks else new_ticket
 
-    def renumbered(uop: Any) -> _Call:
+    def renumbered(uop: Any, ticket: _Call) -> _Call:
+        def when_loaded(number: int) -> _Call:
+            return _Call(operator.add, number, _Call(operator.lshift, ticket, width(number)))
+
         return _Call(uop_class, *with_number(reduce(uop)[1], when_loaded))
 
     def __reduce__(uop: Any) -> Any:
@@ -68,12 +77,11 @@ def _renumber_when_loaded(uop_class: Any, patches: Patches) -> None:
         # One without memory is a blank in a cached schedule, unless it came from another pickle.
         if uop not in getattr(ops, "buffers", (uop,)) and width(number) == BITS:
             return reduce(uop)
-        # Scripts pass their JITs through pickle, and count on them to share their weights still.
-        uop_class.load_ticket = 0
         if hasattr(uop.arg, "slot"):
-            return renumbered(uop).call
-        sources = (renumbered(uop.src[0]), *uop.src[1:])
+            return renumbered(uop, ticket_for(uop)).call
+        sources = (renumbered(uop.src[0], ticket_for(uop)), *uop.src[1:])
         return uop_class, tuple(sources if each is uop.src else each for each in reduce(uop)[1])
 
+    patches.set(uop_class, "saved_here", marks and marks.known)
     patches.set(uop_class, "__reduce__", __reduce__)
     patches.set(uop_class, "__copy__", lambda uop: uop)  # as before: `copy` would not make the calls

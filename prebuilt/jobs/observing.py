@@ -29,9 +29,11 @@ class Sightings(NamedTuple):
     found: tuple[str, ...] = ()
     missed: tuple[str, ...] = ()
     sought: tuple[str, ...] = ()
-    listed: tuple[tuple[str, ...], ...] = ()  # each a folder, a pattern, and the names in the folder
+    no_modules: tuple[str, ...] = ()
+    listed: tuple[tuple[str, ...], ...] = ()  # each a folder, a pattern, and names from the folder
     made: tuple[str, ...] = ()
     unset: tuple[str, ...] = ()
+    unseen: tuple[str, ...] = ()
 
     def save(self, job: Job) -> None:
         (job.stage.path / SIGHTINGS).write_bytes(documents.canonical(typed.to_json(self)))
@@ -54,11 +56,13 @@ def observed(job: Job) -> Iterator[None]:
     before = environment.settings, environment.variables, environment.python
     given = environment.for_child(job.stage.path).keys()
     withheld = tuple(sorted(job.invocation.variables.keys() - given))
-    environment.settings = environment.settings._replace(
-        root=job.declaration.root, withheld=withheld, is_far=job.invocation.is_far
-    )
     log.write_bytes(b"")
     compiling = clock.Period(job.stage.path)
+    root, began = job.declaration.root, log.stat().st_ctime_ns
+    rule = os.path.relpath(os.path.join(job.declaration.folder, job.declaration.name), root)
+    environment.settings = environment.settings._replace(
+        root=root, rule=rule, began=began, withheld=withheld, is_far=job.invocation.is_far
+    )
     with tempfile.TemporaryDirectory(prefix="prebuilt-") as folder:
         settings = {startup.VARIABLE: environment.for_child(job.stage.path)[startup.VARIABLE]}
         environment.python = str(launcher.add_python(Path(folder), settings))
@@ -70,7 +74,7 @@ def observed(job: Job) -> Iterator[None]:
             pythons = _read_programs(job)
             environment.settings, environment.variables, environment.python = before
             reported = events.read(log)
-            _sum_up(reported, job.declaration.root, compiling.end()).save(job)
+            _sum_up(reported, root, compiling.end()).save(job)
     _require_hooks(pythons, reported)
 
 
@@ -135,8 +139,8 @@ def _sum_up(reported: list[Event], root: str, is_during: Callable[[int], bool]) 
     stamps: dict[str, set[str]] = {}
     for kind, fields in reported:
         if kind is Kind.READ or (kind is Kind.NAMED and not is_made(fields[0])):
-            name, stamp = fields
-            was_there = not is_during(int(stamp.rpartition(" ")[2]))
+            name, stamp, changed_at = fields
+            was_there = not is_during(int(changed_at))
             is_temporary = not was_there and (is_made(name) or not status(name))
             if not is_temporary:
                 stamps.setdefault(name, set()).add(stamp)
@@ -147,7 +151,9 @@ def _sum_up(reported: list[Event], root: str, is_during: Callable[[int], bool]) 
         found=tuple(name for name in named(Kind.FOUND) if not is_made(name)),
         missed=tuple(name for name in named(Kind.MISSED) if not is_made(name)),
         sought=tuple(name for name in named(Kind.SOUGHT) if not is_made(name)),
+        no_modules=tuple(name for name in named(Kind.NO_MODULE) if not is_made(name) and not status(name)),
         listed=tuple(dict.fromkeys(f for kind, f in reported if kind is Kind.LISTED and not is_made(f[0]))),
         made=tuple(sorted(made)),
         unset=tuple(named(Kind.UNSET)),
+        unseen=tuple(sorted(named(Kind.UNSEEN))),
     )

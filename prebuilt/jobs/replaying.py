@@ -5,19 +5,18 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from prebuilt.internals.jits import NAMES_IN_A_PICKLE
+from prebuilt.console import Interrupted
+from prebuilt.errors import PrebuiltError
 from prebuilt.jobs import references
 from prebuilt.jobs.child import ChildFailed
 from prebuilt.jobs.job import Job
+from prebuilt.jobs.packed import hides_jit, holds_jit
 from prebuilt.jobs.tasks.jits import CONSULT, CONSULTING, NOTE, PROBED, REPLAY, Consult, Replay, Replayed
 from prebuilt.protocol import JIT_NOTES
 from prebuilt.records import flags, recipe
-from prebuilt.storage import files, pickles
 
-
-def holds_jit(path: files.StrPath) -> bool:
-    with files.open_joined(path) as file:
-        return pickles.mentions(file, *NAMES_IN_A_PICKLE)
+COMPRESSED = "it is in a compressed file, which no check loads"
+_HIDDEN = "the command pickled a JIT, but wrote it in no form that loads as a pickle"
 
 
 @contextlib.contextmanager
@@ -31,23 +30,30 @@ def observing(job: Job) -> Iterator[Path]:
 
 
 def replay(job: Job, folder: Path, notes: Path) -> Replayed:
-    """Of the outputs in `folder`. Each is loaded in a process of its own."""
+    """Of the outputs in `folder`, each in a process of its own. Every JIT is checked, or named as unchecked."""
     outputs = [folder / name for name in job.declaration.outputs if name not in job.unknown_containers]
-    saved = [path for path in outputs if holds_jit(path)]
-    if not job.package:
-        return _unchecked(saved, "the build declares no tinygrad")
-    if not saved:
-        is_hidden = any(notes.glob(f"*{NOTE}")) and not job.unknown_containers
-        reason = "the command pickled a JIT, but wrote it in no form that loads as a pickle"
-        return _unchecked(outputs[:1] if is_hidden else [], reason)
-    parts = [job.child.task("the replay check", REPLAY, Replay(path, len(saved) == 1, notes)) for path in saved]
-    return Replayed(
-        [place for part in parts for place in part.checked],
-        {place: reason for part in parts for place, reason in part.unchecked.items()},
-        [model for part in parts for model in part.models],
-        [step for part in parts for step in part.steps],
-        {place: count for part in parts for place, count in part.kernels.items()},
-    )
+    compressed = [path for path in outputs if hides_jit(path)]
+    saved = [path for path in outputs if path not in compressed and holds_jit(path)]
+    whole = Replayed([], {path.name: COMPRESSED for path in compressed}, [], [], {}, [])
+    for path in saved:
+        if not job.package:
+            whole.unchecked[path.name] = "the build declares no tinygrad"
+            continue
+        part = job.child.task("the replay check", REPLAY, Replay(path, len(saved) == 1, notes, whole.accounted))
+        whole = Replayed(
+            whole.checked + part.checked,
+            whole.unchecked | part.unchecked,
+            whole.models + part.models,
+            whole.steps + part.steps,
+            whole.kernels | part.kernels,
+            part.accounted,
+        )
+    is_one_unread = job.unknown_containers or any(path.name in whole.unchecked for path in outputs)
+    if not is_one_unread and len(list(notes.glob(f"*{NOTE}"))) > len(set(whole.accounted)):
+        replayed = {place.file for place in whole.checked}
+        suspects = [path.name for path in outputs if path.name not in replayed]
+        whole.unchecked[" or ".join(suspects) or f"that is not at {', '.join(map(str, whole.checked))}"] = _HIDDEN
+    return whole
 
 
 def ask_for_probes(job: Job, notes: Path) -> None:
@@ -67,8 +73,9 @@ def consult(job: Job, notes: Path) -> list[str]:
         return references.task(job, "the comparison with onnxruntime", CONSULT, request)
     except ChildFailed as crash:  # its own fault says nothing of the pickle
         job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
-        return []
-
-
-def _unchecked(outputs: list[Path], reason: str) -> Replayed:
-    return Replayed([], {path.name: reason for path in outputs}, [], [], {})
+    except PrebuiltError as error:
+        asked = job.declaration.qualification
+        if isinstance(error, Interrupted) or not (asked and asked.samples):
+            raise
+        job.console.say(f"{job.name}: on made-up inputs it differs from onnxruntime, so its samples decide")
+    return []

@@ -1,6 +1,7 @@
 """Reports the files that shell text, or a native program's arguments, can lead to.
 
-Neither can be watched as Python can. So this reads them, and errs towards counting a file.
+Neither can be watched as Python can. So this reads them, and errs towards counting a file. Whatever it cannot follow
+to the end it reports as unseen: that, and not a better reader, is the answer to a new construct.
 """
 
 import glob
@@ -10,30 +11,22 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from prebuilt.inputs import globs
 from prebuilt.inputs.observed import is_litter
 from prebuilt.install import events
 from prebuilt.install.events import PYTHON, Kind
+from prebuilt.jobs import shell_programs as programs
+from prebuilt.jobs import shell_text
+from prebuilt.jobs.shell_text import SET_ASIDE, UNKNOWN
+from prebuilt.records.observed import EXPANSION, SYNTAX
 
 _SHELL = re.compile(r"(.*/)?(ba|da|z|k|a)?sh")
-_TOKEN = re.compile(
-    r"""(?P<comment>\#.*) | (?P<redirection>\d*(<<?-?|>>?|&>)[&|]?) | (?P<separator>[;&|()\n])
-    | (?P<word>([^\s;&|()<>'"\\]|\\.|'[^']*'|"([^"\\]|\\[\s\S])*")+)""",
-    re.VERBOSE,
-)
-_SUBSTITUTION = re.compile(r"\$\(([^()]*)\)|`([^`]*)`")
-_UNKNOWN = "\x01"  # stands for text that only the running shell knows
-_EXPANSION = re.compile(
-    rf"\$\{{(\w+)\}}|\$(\w+)|\$\{{\w+:?[-=]([^}}]*)\}}|\$\{{[^}}]*\}}|\$[@*]|{_UNKNOWN}(\d+){_UNKNOWN}"
-)
+_EXPANSION = re.compile(rf"\$\{{(\w+)\}}|\$(\w+)|\$\{{\w+:?[-=]([^}}]*)\}}|\$\{{[^}}]*\}}|\$[@*#?!$]|{SET_ASIDE}")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _LOOKS_LIKE_A_FILE = re.compile(r"[\w./][\w./+=-]*(\.[A-Za-z]\w*|/\w+)")
-_KEYWORDS = ("if", "then", "elif", "else", "do", "while", "until", "!", "{", "exec", "export", "local", "readonly")
-_READ_NOTHING = ("echo", "printf", "set", "true", ":", "dirname", "basename", "realpath", "readlink", "chmod", "git")
-_WRAPPERS = ("env", "taskset", "nice", "ionice", "chrt", "time", "timeout", "nohup", "stdbuf", "xargs", "flock", "uv")
-_TESTS = ("test", "[", "[[")
-_WRITE_ALL = ("tee", "rm", "rmdir", "mkdir")
-_WRITE_LAST = ("cp", "mv", "ln", "install")
-_MOST_VALUES = 256
+_BRANCHES = ("if", "then", "elif", "else", "fi", "do", "done", "while", "until", "!", "{", "}")
+_KEYWORDS = (*_BRANCHES, "exec", "export", "local", "readonly")
+_MOST_VALUES, _LONGEST_SCRIPT = 256, 1 << 20
 
 
 class Reader:
@@ -42,38 +35,55 @@ class Reader:
         self.variables = {name: [value] for name, value in variables.items()}
         self.words: set[str] = set()  # any of which may be a program
         self.pythons: list[list[str]] = []  # started in a way that may lose our hooks
-        self._scripts: set[str] = set()
+        self._scripts: list[str] = []  # that are being read
         self._substitutions: list[str] = []
+        self._expanded: set[str] = set()  # the variables that have been used
         self._moved_path = False
         self._home = root  # the folder of the script that is being read
 
-    def text(self, text: str, folder: str, script: str = "") -> None:
-        """`folder` is where it starts, and `script` the file that holds it, if any."""
-        text, count = text.replace("\\\n", ""), 1
-        while count:
-            text, count = _SUBSTITUTION.subn(self._set_aside, text)
+    def text(self, text: str, folder: str, script: str = "") -> str:
+        """`folder` is where it starts, and `script` the file that holds it, if any. Returns where it ends."""
+        parsed = shell_text.Text(text, self._substitutions)
+        if not parsed.is_sure:
+            self._unseen(SYNTAX)
         self._home = os.path.dirname(script) or folder
         outer: list[str] = []
         words: list[str] = []
-        redirection = ""
-        for token in _TOKEN.finditer(text + "\n"):
+        redirection, start = "", 0
+        for number, token in enumerate(parsed.tokens):
             if token["word"]:
-                values = self._expand("".join(shlex.split(token["word"])), folder, script)
+                values = self._word(token["word"], folder, script)
                 if redirection:
                     self._redirect(redirection, values, folder)
-                else:
-                    words += values
+                    values = []
+                elif len(values) > 1 and all(word in _KEYWORDS or _ASSIGNMENT.fullmatch(word) for word in words):
+                    self._require_known(UNKNOWN * (not _ASSIGNMENT.fullmatch(values[0])))  # one of several programs
+                words += values
             redirection = token["redirection"] or ""
             if token["separator"]:
-                folder, words = self._command(words, folder), []
+                before, folder = folder, self._command(words, folder)
+                if folder != before and not _is_sure_to_hold(parsed.tokens, start, number):
+                    self._unseen("cd")
+                words, start = [], number + 1
             if token["separator"] == "(":
                 outer.append(folder)
             if token["separator"] == ")" and outer:
                 folder = outer.pop()
+        return folder
 
-    def _set_aside(self, substitution: re.Match[str]) -> str:
-        self._substitutions.append(substitution[1] or substitution[2] or "")
-        return f"{_UNKNOWN}{len(self._substitutions) - 1}{_UNKNOWN}"
+    def _unseen(self, what: str) -> None:
+        self.report(Kind.UNSEEN, what if what.isprintable() and what else EXPANSION)
+
+    def _require_known(self, *words: str) -> None:
+        if any(UNKNOWN in word for word in words):
+            self._unseen(EXPANSION)
+
+    def _word(self, written: str, folder: str, script: str) -> list[str]:
+        values = self._expand("".join(shlex.split(written)), folder, script)
+        if shell_text.is_pattern(written):  # whichever program gets the names
+            for value in values:
+                list(self._paths(value, folder))
+        return [*values, UNKNOWN] if shell_text.has_other_expansion(written) else values
 
     def _expand(self, word: str, folder: str, script: str) -> list[str]:
         """Each value that the word may take."""
@@ -81,8 +91,8 @@ class Reader:
         for expansion in _EXPANSION.finditer(word):
             pieces += [[word[end : expansion.start()]], self._values(expansion, folder, script)]
             end = expansion.end()
-        values = itertools.islice(itertools.product(*pieces, [word[end:]]), _MOST_VALUES)
-        return ["".join(value) for value in values]
+        values = list(map("".join, itertools.islice(itertools.product(*pieces, [word[end:]]), _MOST_VALUES)))
+        return values if len(values) < _MOST_VALUES else [*values, UNKNOWN]
 
     def _values(self, expansion: re.Match[str], folder: str, script: str) -> list[str]:
         name, default, number = expansion[1] or expansion[2], expansion[3], expansion[4]
@@ -90,13 +100,21 @@ class Reader:
             self.text(self._substitutions[int(number)], folder, script)
         if name == "PWD":
             return [folder]
-        if name and name not in self.variables:
+        if not name:
+            return [default, UNKNOWN] if default else [UNKNOWN]
+        if name not in self.variables:
             self.report(Kind.UNSET, name)
-        return self.variables.get(name or "", [default or _UNKNOWN])
+        self._expanded.add(name)
+        values = self.variables.get(name, [UNKNOWN])
+        may_be_split = any(len(value.split()) > 1 for value in values) and not name.endswith("PATH")
+        return [*values, UNKNOWN] if may_be_split else values
 
     def _redirect(self, operator: str, targets: list[str], folder: str) -> None:
+        reads = operator.endswith("<") and "<<" not in operator
+        if reads:
+            self._require_known(*targets)
         for path in (path for target in targets for path in self._paths(target, folder)):
-            if operator.endswith("<") and "<<" not in operator:
+            if reads:
                 self._file(path, missing=Kind.MISSED)
             elif operator.endswith((">", ">|")) and not (">>" in operator and os.path.exists(path)):
                 self._note(Kind.WROTE, path)
@@ -107,62 +125,105 @@ class Reader:
         while words and (words[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
             if assignment := _ASSIGNMENT.fullmatch(words.pop(0)):
                 assigned.setdefault(assignment[1], []).append(assignment[2])
-        if words[:1] == ["for"] and words[2:3] == ["in"]:
-            assigned, words = {words[1]: words[3:]}, []
-        self.variables |= assigned
-        self._moved_path |= "PATH" in assigned
-        for path in (path for values in assigned.values() for value in values for path in self._paths(value, folder)):
-            self._file(path)
+        if words[:1] == ["for"]:
+            assigned, words = {"".join(words[1:2]): words[3:] or [UNKNOWN]}, []
+        for name, values in assigned.items():
+            self._assign(name, values, folder)
         if words[:1] not in (["cd"], ["pushd"]):
             self.program(words, folder, is_certain=False)
             return folder
-        target = next(self._paths(words[-1].replace(_UNKNOWN, self._home), folder), folder)
+        target = next(self._paths(words[-1].replace(UNKNOWN, self._home), folder), folder)
         self._note(Kind.FOUND if os.path.isdir(target) else Kind.SOUGHT, target)
+        if words[0] != "cd" or len(words) != 2 or re.search(f"[{UNKNOWN}*?[]", words[1]) or not os.path.isdir(target):
+            self._unseen("cd")
         return target
+
+    def _assign(self, name: str, values: list[str], folder: str) -> None:
+        """The earlier values stay, since this one may be in a branch that is not taken."""
+        earlier = self.variables.get(name, [])
+        if name == "IFS" or (name in self._expanded and not name.endswith("PATH") and set(values) - set(earlier)):
+            self._unseen(EXPANSION)  # in a loop, an earlier line gets it too
+        self.variables[name] = list(dict.fromkeys([*values, *earlier]))
+        self._moved_path |= name == "PATH"
+        for path in (path for value in values for path in self._paths(value, folder)):
+            self._file(path)
 
     def program(self, words: Sequence[str], folder: str, is_certain: bool = True) -> None:
         """`is_certain` is false for words from text, which may lie in a branch that is not taken."""
-        if not words or (name := os.path.basename(words[0])) in _READ_NOTHING:
+        if not words:
+            return
+        name = os.path.basename(words[0])
+        is_trees = os.sep in words[0] and events.name_under(self.root, os.path.join(folder, words[0]))
+        if name in (*programs.READ_NOTHING, *programs.READ_NO_ARGUMENT) and not is_trees:
+            if name in programs.READ_NO_ARGUMENT:
+                self._unseen(name)
             return
         self.words.update(word for word in words if re.fullmatch(r"[\w.+-]+", word) and not PYTHON.fullmatch(word))
         operands = [word for word in words[1:] if not word.startswith("-")]
-        written = operands if name in _WRITE_ALL else [b for a, b in itertools.pairwise(words) if a == "-o"]
-        if name in _WRITE_LAST:
+        written = operands if name in programs.WRITE_ALL else [b for a, b in itertools.pairwise(words) if a == "-o"]
+        if name in programs.WRITE_LAST:
             written = operands[-1:]
         for path in (path for word in written for path in self._paths(word, folder)):
             if not os.path.isdir(path):
                 self._note(Kind.WROTE, path)
-        is_native = not self._interpreter(words, folder, is_certain) and name not in _TESTS
-        for word in (word for word in words[os.sep not in words[0] :] if word not in written):
-            counts_absent = name in _TESTS or (is_native and _LOOKS_LIKE_A_FILE.fullmatch(word))
+        read = [word for word in words[os.sep not in words[0] :] if word not in written]
+        is_native = not self._interpreter(words, folder, is_certain)
+        if is_native and (is_trees or self._moved_path or not programs.is_followed(words)):
+            self._unseen(name)
+        elif is_native:  # an unknown word may be several, of which only the last is written
+            self._require_known(*(operands if name in programs.WRITE_LAST and len(operands) < 2 else read))
+        is_native &= name not in programs.TESTS
+        for word in read:
+            counts_absent = name in programs.TESTS or (is_native and _LOOKS_LIKE_A_FILE.fullmatch(word))
             missing = Kind.MISSED if counts_absent and word in operands and word[:1] not in "]=!" else Kind.SOUGHT
             for value in {word, word.partition("=")[2], word[2:] if word.startswith("-") else word}:
                 for path in self._paths(value, folder):
                     if is_native and os.path.isdir(path):
-                        self._folder(path)
+                        self._folder(path, name)
                     else:
                         self._file(path, missing)
 
     def _interpreter(self, words: Sequence[str], folder: str, is_certain: bool) -> bool:
         """Follows a shell into its script. True where the words run one or a Python, which speak for themselves."""
-        for index, word in enumerate(words if os.path.basename(words[0]) in _WRAPPERS else words[:1]):
+        first = os.path.basename(words[0])
+        for index, word in enumerate(words if first in programs.WRAPPERS else words[:1]):
             rest, before = list(words[index + 1 :]), words[:index]
-            script = next((each for each in rest if not each.startswith("-")), "")
             if PYTHON.fullmatch(word):
                 moved = self._moved_path or any(each in ("-i", "-") or each.startswith("PATH=") for each in before)
                 if is_certain or moved or word not in ("python", "python3") or re.match(r"-\w*S", "".join(rest[:2])):
-                    self.pythons.append([word, *rest])
-                return True
-            if _SHELL.fullmatch(word) and any(re.fullmatch(r"-\w*c", each) for each in rest[:2]):
-                self.text(script, folder)
-                return True
-            if _SHELL.fullmatch(word) or (index == 0 and word in (".", "source")):
-                for path in self._paths(script, folder):
-                    self._script(path, folder)
-                return True
-        return os.sep in words[0] and any(
-            self._executable(path, words, folder) for path in self._paths(words[0], folder)
-        )
+                    self._may_lose_hooks([word, *rest])
+            elif _SHELL.fullmatch(word) or (index == 0 and word in (".", "source")):
+                for each in filter(None, map(_ASSIGNMENT.fullmatch, before)):
+                    self._assign(each[1], [each[2]], folder)
+                self._shell(os.path.basename(word), rest, folder)
+            else:
+                continue
+            if not programs.only_start_a_program(before):
+                self._unseen(first)
+            return True
+        if os.sep not in words[0]:
+            return False
+        self._require_known(words[0])
+        return any(self._executable(path, words, folder) for path in self._paths(words[0], folder))
+
+    def _may_lose_hooks(self, words: list[str]) -> None:
+        """Whether it had them is told afterwards, by its script's name."""
+        self.pythons.append(words)
+        if all(word.startswith("-") for word in words[1:]) and (os.sep in words[0] or "S" in "".join(words[1:])):
+            self._unseen(os.path.basename(words[0]))
+
+    def _shell(self, name: str, arguments: list[str], folder: str) -> None:
+        script = next((each for each in arguments if not each.startswith("-")), "")
+        options = arguments[: arguments.index(script)] if script else arguments
+        self._require_known(script)
+        if any(re.fullmatch(r"-\w*c\w*", each) for each in options):
+            self.text(script, folder)
+            return
+        ends = [self._script(path, folder) for path in self._paths(script, folder)]
+        if not ends or None in ends or any(re.fullmatch(r"-\w*[sil]\w*", each) for each in options):
+            self._unseen(name.replace(".", "source"))
+        elif name in (".", "source") and set(ends) != {folder}:
+            self._unseen("cd")
 
     def _executable(self, path: str, words: Sequence[str], folder: str) -> bool:
         if not events.name_under(self.root, path) or not os.path.isfile(path):
@@ -174,44 +235,49 @@ class Reader:
         interpreter = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else ["sh"]
         return self._interpreter([*interpreter, *words], folder, is_certain=False)
 
-    def _script(self, path: str, folder: str) -> None:
-        if path not in self._scripts and events.name_under(self.root, path) and os.path.isfile(path):
-            self._scripts.add(path)
-            home = self._home
-            with open(path, "rb") as file:
-                self.text(os.fsdecode(file.read(1 << 20)).replace("\0", ""), folder, path)
-            self._home = home
+    def _script(self, path: str, folder: str) -> str | None:
+        """The folder where it ends; None if it cannot be read."""
+        if path in self._scripts or not events.name_under(self.root, path) or not os.path.isfile(path):
+            return None
+        self._scripts.append(path)
+        home = self._home
+        with open(path, "rb") as file:
+            end = self.text(os.fsdecode(file.read(_LONGEST_SCRIPT)).replace("\0", ""), folder, path)
+        self._home = home
+        self._scripts.pop()
+        return end if os.path.getsize(path) <= _LONGEST_SCRIPT else None
 
     def _paths(self, word: str, folder: str) -> Iterator[str]:
         """What is unknown may be any name; at the start it is a folder, most often that of the script."""
-        if not word.strip(_UNKNOWN) or "\0" in word or len(word) > 1024:
+        if not word.strip(UNKNOWN) or "\0" in word or len(word) > 1024:
             return
-        if word.startswith(_UNKNOWN + os.sep):
+        if word.startswith(UNKNOWN + os.sep):
             starts = dict.fromkeys([self._home, folder])
             yield from (path for start in starts for path in self._paths(word[2:], start) if os.path.exists(path))
             return
-        found = [os.sep if os.path.isabs(word) else folder]
-        for part in filter(None, word.replace(_UNKNOWN, "*").split(os.sep)):
-            found = [path for parent in found for path in self._matches(parent, part)]
-        yield from found
+        path, parts = os.sep if os.path.isabs(word) else folder, word.replace(UNKNOWN, "*").split(os.sep)
+        while parts and (glob.escape(parts[0]) == parts[0] or os.path.lexists(os.path.join(path, parts[0]))):
+            path = os.path.join(path, part) if (part := parts.pop(0)) else path
+        yield from self._matches(path, shell_text.for_python(os.sep.join(parts))) if parts else [path]
 
-    def _matches(self, folder: str, part: str) -> list[str]:
-        path = os.path.join(folder, part)
-        if glob.escape(part) == part or os.path.lexists(path):
-            return [path]
-        if not os.path.isdir(folder) or not (name := events.name_under(self.root, folder)):
-            self._note(Kind.SOUGHT, folder)
+    def _matches(self, folder: str, pattern: str) -> list[str]:
+        if not (name := events.name_under(self.root, folder)):
             return []
-        self.report(Kind.LISTED, name, part, *sorted(os.listdir(folder)))
-        return [os.path.join(folder, each) for each in glob.glob(part, root_dir=folder)]
+        if not os.path.isdir(folder):
+            self._note(Kind.SOUGHT, folder)
+        if globs.is_recordable(name, recorded := pattern.rstrip(os.sep)):
+            self.report(Kind.LISTED, name, recorded, *sorted(globs.names(folder, recorded)))
+        else:
+            self._unseen(EXPANSION)
+        return [os.path.join(folder, each) for each in glob.glob(pattern, root_dir=folder)]
 
     def _file(self, path: str, missing: Kind = Kind.SOUGHT) -> None:
         if os.path.isfile(path):
-            self._note(Kind.NAMED, path, events.stamp(os.stat(path)))
+            self._note(Kind.NAMED, path, *events.state(os.stat(path)))
         else:
             self._note(Kind.FOUND if os.path.isdir(path) else missing, path)
 
-    def _folder(self, path: str) -> None:
+    def _folder(self, path: str, program: str) -> None:
         for folder, inner, names in os.walk(path):
             if not (name := events.name_under(self.root, folder)) or is_litter(name) or "pyvenv.cfg" in names:
                 inner.clear()
@@ -219,7 +285,19 @@ class Reader:
             self.report(Kind.LISTED, name, "*", *sorted(inner + names))
             for each in names:
                 self._file(os.path.join(folder, each))
+            if any(os.path.islink(os.path.join(folder, each)) for each in inner):
+                self._unseen(program)
 
     def _note(self, kind: Kind, path: str, *more: str) -> None:
         if name := events.name_under(self.root, path):
             self.report(kind, name, *more)
+
+
+def _is_sure_to_hold(tokens: list[re.Match[str]], start: int, end: int) -> bool:
+    """Whether the `cd` between these two tokens has run, in this shell, whenever a later command does."""
+    earlier, later = [token[0] for token in tokens[: start + 1]], [token[0] for token in tokens[end:]]
+    before = earlier[-2] if start else ";"
+    if any(word in _BRANCHES for word in earlier) or before in ("|", "||") or later[0] in ("|", "&"):
+        return False
+    scope = list(itertools.takewhile(")".__ne__, later[:-1]))
+    return "&" not in scope and (before != "&&" or {";", "\n", "||"}.isdisjoint(scope))

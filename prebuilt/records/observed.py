@@ -9,6 +9,13 @@ from typing import NamedTuple
 from prebuilt.records import recipe
 from prebuilt.storage.typed import Digest
 
+EXPANSION, SYNTAX = "shell-expansion", "shell-syntax"
+_CONSTRUCTS = {
+    EXPANSION: "a word that only the running shell knows",
+    SYNTAX: "shell syntax that is not followed",
+    "cd": "what follows an uncertain cd",
+}
+
 
 class Observed(NamedTuple):
     files: Mapping[str, Digest] = {}  # read
@@ -20,12 +27,15 @@ class Observed(NamedTuple):
     ignore: tuple[str, ...] = ()  # the patterns that were left out
     unpinned: tuple[str, ...] = ()  # used, but git ignores them, so another machine has others or none
     by_products: tuple[str, ...] = ()  # left by the compile in a folder that it listed
+    folders: tuple[str, ...] | None = None  # of the names that are only present or listed; None where that is unknown
+    unseen: tuple[str, ...] = ()  # the programs and constructs whose reads are not among these
 
     def entries(self) -> dict[str, str]:
         """Each name that is there, with what is known of it."""
         listed = {name: "listed" for names in self.listings.values() for name in names}
         linked = {name: f"to {target}" for name, target in self.links.items()}
-        return listed | dict.fromkeys(self.present, "present") | linked | dict(self.files)
+        found = listed | dict.fromkeys(self.present, "present")
+        return found | dict.fromkeys(self.folders or (), "a folder") | linked | dict(self.files)
 
 
 def differences(recorded: Observed, present: Observed) -> Iterator[str]:
@@ -35,6 +45,16 @@ def differences(recorded: Observed, present: Observed) -> Iterator[str]:
     for pattern in recorded.ignore:
         if pattern not in present.ignore:
             yield f"{pattern} is no longer ignored"
+
+
+def blind_spots(observed: Observed, acknowledged: tuple[str, ...]) -> str:
+    """What to tell the user, if anything."""
+    if not (names := [name for name in observed.unseen if name not in acknowledged]):
+        return ""
+    return (
+        f"the build cannot see which files are read by {', '.join(_CONSTRUCTS.get(name, name) for name in names)}; "
+        f"list any that are in the tree as sources, then add acknowledge={list(observed.unseen)}"
+    )
 
 
 def gone(recorded: Observed, present: Observed) -> list[str]:
@@ -48,4 +68,5 @@ def without(observed: Observed, names: set[str]) -> Observed:
         present=tuple(name for name in observed.present if name not in names),
         absent=tuple(name for name in observed.absent if name not in names),
         listings={key: tuple(n for n in listed if n not in names) for key, listed in observed.listings.items()},
+        folders=observed.folders and tuple(name for name in observed.folders if name not in names),
     )

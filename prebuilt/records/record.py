@@ -52,6 +52,7 @@ class Layout(NamedTuple):
     placement: Placement = Placement()
     ignore: tuple[str, ...] = ()
     received_in: str = ""  # for a download, which has no tree: the folder that it was put in, from the record's
+    acknowledged: tuple[str, ...] = ()
 
 
 class Qualification(NamedTuple):

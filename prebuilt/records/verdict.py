@@ -205,6 +205,8 @@ def _notes(record: AnyRecord, facts: Facts, excused: list[str]) -> tuple[str, ..
         notes = record.built.notes()
         if record.observed and record.observed.unpinned:
             notes.append(f"not pinned, since git ignores it: {', '.join(record.observed.unpinned)}")
+        if record.observed and record.observed.unseen:
+            notes += filter(None, [observed.blind_spots(record.observed, record.layout.acknowledged)])
     elif _has_nothing_to_sign(facts, excused):
         notes = ["outputs only: an old record says nothing more that can be checked here"]
     else:

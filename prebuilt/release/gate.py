@@ -7,7 +7,8 @@ from typing import NamedTuple
 from prebuilt import kinds
 from prebuilt.errors import PrebuiltError
 from prebuilt.jobs.load_check import with_load_check
-from prebuilt.jobs.replaying import holds_jit
+from prebuilt.jobs.packed import hides_jit, holds_jit
+from prebuilt.jobs.replaying import COMPRESSED
 from prebuilt.kinds.command import REPLAYED
 from prebuilt.kinds.model import ModelSpec
 from prebuilt.receipts import evidence, pilot
@@ -89,12 +90,22 @@ def _production_faults(found: Assessment, receipts: dict[ReceiptKind, evidence.S
         return
     for place, reason in built.unchecked_jits.items():
         yield f"production needs every JIT checked, and {place} was not: {reason}"
-    if not built.gaps() and REPLAYED not in built.checks:
-        for name in found.declaration.outputs:
-            if holds_jit(os.path.join(found.declaration.folder, name)):
-                yield f"production needs every JIT checked, and {name} was never replayed; run scons --prebuilt=force"
+    if not built.gaps():
+        yield from _unaccounted_outputs(found, built)
     if built.models:
         yield from _qualification_faults(receipts)
+
+
+def _unaccounted_outputs(found: Assessment, built: Built) -> Iterator[str]:
+    """A record that was adopted, or made by an earlier release, may name no gap and yet have one."""
+    for name in found.declaration.outputs:
+        path = os.path.join(found.declaration.folder, name)
+        if hides_jit(path):
+            yield f"production needs every JIT checked, and {name} was not: {COMPRESSED}"
+        elif REPLAYED not in built.checks and holds_jit(path):
+            yield f"production needs every JIT checked, and {name} was never replayed; run scons --prebuilt=force"
+        elif built.adopted and not built.ran_on:
+            yield f"production needs every output checked, and {name} was adopted and never run; compile it with scons"
 
 
 def _qualification_faults(receipts: dict[ReceiptKind, evidence.Summary]) -> Iterator[str]:

@@ -39,6 +39,19 @@ def ignored(root: str, names: Iterable[str]) -> set[str]:
     return found
 
 
+def ignored_in_a_copy(root: str, names: Iterable[str]) -> set[str]:
+    """Where the tree has come without its .git, as a device's may: those that its .gitignore files name."""
+    if os.path.lexists(os.path.join(root, ".git")) or tracked(root):
+        return set()
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="prebuilt-") as empty:
+        _ask(empty, "init", "--quiet", "--template=")
+        where = f"--git-dir={empty}/.git", f"--work-tree={root}"
+        answers = _ask(root, *where, "check-ignore", "-z", "--stdin", given=(f"./{name}" for name in names))
+    return {answer.removeprefix("./") for answer in answers}
+
+
 def _locate(root: str, name: str) -> tuple[str, str]:
     """git answers only in the submodule that holds a file, and not for what lies beyond a link."""
     repository, inner = root, ""

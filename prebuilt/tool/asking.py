@@ -14,6 +14,7 @@ from prebuilt.storage.chunking import chunkable
 from prebuilt.tool import keywords
 from prebuilt.tool.asked import Asked, Named
 from prebuilt.tool.keywords import Values
+from prebuilt.tool.nodes import inside
 from prebuilt.tool.run import Run
 from prebuilt.tool.scons import Argument, Environment, Node
 
@@ -30,7 +31,7 @@ def files_of(env: Environment, given: Argument) -> list[Node]:
     for node in env.arg2nodes(given, env.fs.Entry) if given else ():
         if not hasattr(node, "dir") or node.srcnode().isdir():
             raise UsageError(f"{node} is not a file", "list the files, with Glob if need be")
-        nodes.append(node.dir.File(node.name.removesuffix(files.MANIFEST)))
+        nodes.append(inside(node.dir, node.name.removesuffix(files.MANIFEST)))
     return nodes
 
 
@@ -68,6 +69,7 @@ def ask(
         import_path=tuple(filter(is_inside, (os.path.relpath(path, root) for path in python_path))),
         tinygrad=tinygrad,
         ignore=keywords.patterns(env, values["ignore"]),
+        acknowledged=keywords.program_names(values["acknowledge"]),
         chunked=chunkable(outputs) if values["chunk"] else (),
         placement=Placement(local=not values["commit"]),
     )

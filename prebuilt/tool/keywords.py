@@ -15,6 +15,7 @@ SHARED: Values = {
     "tinygrad_scope": "package",
     "ignore": (),
     "ignore_imports": (),
+    "acknowledge": (),
     "chunk": False,
     "work_groups": None,
     "when": None,
@@ -69,6 +70,13 @@ def module_names(value: Argument) -> list[str]:
         if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
             raise UsageError(f"ignore_imports takes module names such as 'openpilot.system', not {name!r}")
     return sorted(set(names))
+
+
+def program_names(value: Argument) -> tuple[str, ...]:
+    names = value.split() if isinstance(value, str) else value or ()
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"acknowledge takes the names that the notice gives, such as ['git'], not {value!r}")
+    return tuple(sorted(set(names)))
 
 
 def patterns(env: Environment, value: Argument) -> tuple[str, ...]:

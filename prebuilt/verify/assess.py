@@ -73,6 +73,8 @@ def assess_record(
         if declaration.placement not in (None, record.layout.placement):
             facts = _cluttered(facts, "its record does not say what commit= and PrebuiltSelect now do")
     if isinstance(record, Record) and record.observed:
+        if set(record.observed.unseen) & (set(record.layout.acknowledged) ^ set(declaration.acknowledged)):
+            facts = _cluttered(facts, "its record does not say what acknowledge= now does")
         try:
             now = look_again(declaration, record.observed, recipe.inputs(found.recipe), snapshot.digests)
             facts = facts._replace(observed=now)

@@ -66,6 +66,7 @@ class _Move:
             present=self.names(seen.present),
             absent=self.names(seen.absent),
             listings={self.name(listing): self.names(names) for listing, names in seen.listings.items()},
+            folders=seen.folders and self.names(seen.folders),
             unpinned=self.names(seen.unpinned),
             by_products=self.names(seen.by_products),
         )

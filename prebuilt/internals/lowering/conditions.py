@@ -38,7 +38,7 @@ class Conditions:
     def are_kept_in(module: Any) -> bool:
         return hasattr(module, "getenv") and hasattr(module, "ContextVar")
 
-    def setting(self, name: str, default: int = 0) -> Any:
+    def setting(self, name: str, default: int | str = 0) -> Any:
         variable = self._helpers.ContextVar._cache.get(name)
         return self._helpers.getenv(name, default) if variable is None else variable.value
 

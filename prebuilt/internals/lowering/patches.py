@@ -22,7 +22,7 @@ _UNWATCHED_NAMES = {
     *("fetch", "fetch_fw", "Buffer"),  # downloads and memory, which openpilot's scripts do patch
     *("GlobalCounters", "unique_num", "_db_connection", "gc_start", "beam_pool"),  # tinygrad changes these itself
     *("_cache", "dcache", "ucache"),
-    "load_ticket",  # ours, set when a buffer is first pickled
+    *("load_ticket", "saved_here"),  # ours
     *("__builtins__", "__warningregistry__", "__annotations__", "__slotnames__", "__path__"),  # and Python these
 }
 # Of a device's module only these classes bear on a kernel. The rest is a driver, whose state changes as it runs.

@@ -29,6 +29,7 @@ class Replay(NamedTuple):
     pickle: Path
     is_only: bool  # among the outputs that hold a JIT
     notes: Path
+    accounted: list[int]  # the numbers of the notes whose JITs were found in other outputs
 
 
 class Replayed(NamedTuple):
@@ -37,6 +38,7 @@ class Replayed(NamedTuple):
     models: list[ModelSeen]
     steps: list[ModelStep]
     kernels: dict[Label, int]
+    accounted: list[int]  # as in the request, with this output's
 
 
 class Consult(NamedTuple):

@@ -16,6 +16,8 @@ class Settings(NamedTuple):
     work_groups: str | None = None
     jobs: int | None = None  # scons's -j, if one was given
     root: str = ""  # of the tree, while what is used in it is observed
+    rule: str = ""  # the folder and name of the record that is being made
+    began: int = 0  # the time that the file system gave as the compile began, in nanoseconds
     withheld: tuple[str, ...] = ()  # the variables of scons's ENV that the process does not get
     is_far: bool = False  # whether the tree is a copy, which may lack files
     scratch: str = ""  # a folder in which to leave findings for the parent

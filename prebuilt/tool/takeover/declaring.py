@@ -86,7 +86,7 @@ def keywords_for(rule: HostRule, chosen: RuleSettings, is_committed: bool) -> ke
     given: keywords.Values = {"profile": None, "commit": is_committed, "qualify": "replay"}
     if rule.text:
         return given
-    given |= {"ignore": chosen.ignore, "ignore_imports": chosen.ignore_imports}
+    given |= {"ignore": chosen.ignore, "ignore_imports": chosen.ignore_imports, "acknowledge": chosen.acknowledge}
     if is_committed and not _is_metadata(rule):
         given["work_groups"] = chosen.work_groups and os.path.join("#", chosen.work_groups)
         if any(".onnx" in text for text in (*rule.sources, *rule.lines)):

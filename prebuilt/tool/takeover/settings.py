@@ -18,6 +18,7 @@ class RuleSettings(NamedTuple):
     take: bool | None = None  # None takes a rule if it compiles a model
     ignore: tuple[str, ...] = ()
     ignore_imports: tuple[str, ...] = ()
+    acknowledge: tuple[str, ...] = ()
     # These are for the device's build alone.
     flags: str = ""
     qualify: str = "replay"

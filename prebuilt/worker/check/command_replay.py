@@ -10,16 +10,14 @@ from prebuilt.jobs.tasks.measuring import ModelStep
 from prebuilt.records.built import Place
 from prebuilt.worker import progress
 from prebuilt.worker.check import calls, loading, notes, replay, values
-from prebuilt.worker.check.notes import Mark, Note
+from prebuilt.worker.check.notes import NOT_SEEN, Mark, Note
 from prebuilt.worker.check.replay import Case, SavedJit
 from prebuilt.worker.check.second_opinion import Probed
-
-_NOT_SEEN = "the command did not capture it, so its plain function is not known"
 
 
 def check(request: Replay) -> Replayed:
     progress.phase("replay check")
-    path, result = request.pickle, Replayed([], {}, [], [], {})
+    path, result = request.pickle, Replayed([], {}, [], [], {}, list(request.accounted))
     try:
         found = {Place(path.name, within): jit for within, jit in loading.jits_in(path).items()}
     except loading.NeedsItsScript as error:
@@ -33,14 +31,17 @@ def check(request: Replay) -> Replayed:
     for (place, jit), mark in zip(found.items(), pairing.marks, strict=True):
         if mark:
             result.kernels[place.within if request.is_only else str(place)] = len(mark.kernels)
-        candidates = pairing.candidates(mark)
+        # Where several functions compute the same, each JIT is to account for another.
+        candidates = sorted(pairing.candidates(mark), key=lambda note: pairing.number(note) in result.accounted)
         try:
             note, saved = _check(place, jit, candidates, pairing.doubt(mark))
         except calls.Unrepeatable as obstacle:
             result.unchecked[str(place)] = str(obstacle)
+            result.accounted.extend(map(pairing.number, candidates))
             result.models.extend(model._replace(place=place) for note in candidates for model in note.models)
             continue
         pairing.matched.add(id(note))
+        result.accounted.append(pairing.number(note))
         result.checked.append(place)
         result.models.extend(model._replace(place=place) for model in note.models)
         if note.models:
@@ -57,6 +58,9 @@ class _Pairing:
         self.known, self.marks, self.matched = known, marks, set[int]()
         self._spare = [note for note in known if is_only_pickle and note.marks.isdisjoint(marks)]
 
+    def number(self, note: Note) -> int:
+        return list(map(id, self.known)).index(id(note))
+
     def candidates(self, mark: Mark | None) -> list[Note]:
         found = [note for note in self.known if not mark or mark in note.marks]
         if len(found) == self.marks.count(mark):  # one each, so none may have another's weights
@@ -68,7 +72,7 @@ class _Pairing:
 
     def doubt(self, mark: Mark | None) -> str:
         """Why a right JIT might match none of its candidates."""
-        return _NOT_SEEN if not mark and len(self.marks) > len(self.known) else ""
+        return NOT_SEEN if not mark and len(self.marks) > len(self.known) else ""
 
 
 def _probed(saved: SavedJit, digest: str) -> Probed:
@@ -84,7 +88,7 @@ def _probed(saved: SavedJit, digest: str) -> Probed:
 def _check(place: Place, jit: Any, candidates: list[Note], doubt: str) -> tuple[Note, SavedJit]:
     """JITs that differ in their weights alone have one mark, and then it must match one of their functions."""
     if not candidates:
-        raise calls.Unrepeatable(_NOT_SEEN)
+        raise calls.Unrepeatable(NOT_SEEN)
     loading.check_launches_on_gpu(jit)
     scratch, doubts, mismatches, refusals = replay.scratch_of(jit), [], [], []
     for note in candidates:

@@ -11,6 +11,8 @@ from prebuilt.jobs.tasks.jits import NOTE, ModelSeen
 from prebuilt.worker.check import calls
 from prebuilt.worker.check.replay import Case
 
+NOT_SEEN = "the command did not capture it, so its plain function is not known"
+
 
 class Mark(NamedTuple):
     """Ties a saved JIT to its note. It leaves the weights out, so that damage to them cannot break the tie."""

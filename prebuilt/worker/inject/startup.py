@@ -1,18 +1,26 @@
 """Sets up each Python process of a job. A check gets only the pinned tinygrad and, on a PC, the Adreno's driver."""
 
+import contextlib
+import functools
+import itertools
+import os
+import sys
 from types import ModuleType
 
 from prebuilt.internals import devices, patching
-from prebuilt.worker.inject import file_observer, pin
+from prebuilt.worker.inject import pin
+from prebuilt.worker.inject.files import observer, reporting
 from prebuilt.worker.settings import SETTINGS
 
 
 def install() -> None:
     if SETTINGS.compiles:
         pin.scripts()
-        file_observer.install()
+        observer.install()
     if not SETTINGS.tinygrad:
         return
+    if reporting.is_trees_program(os.environ.get("CC", "clang")):  # tinygrad's own table knows only the source
+        os.environ["CACHEDB"] = os.path.join(SETTINGS.scratch, "trees-compiler.db")
     devices.respell_flags(SETTINGS.tinygrad)
     pin.tinygrad(SETTINGS.tinygrad)
     if SETTINGS.stand_in:
@@ -36,5 +44,16 @@ def _enter_tinygrad(tinygrad: ModuleType) -> None:
     from prebuilt.worker.inject.jits import watching
 
     with if_it_fits(Aid.SEPARATE_BUFFERS):
-        tickets.install()
+        is_script = bool(SETTINGS.rule) and "prebuilt.worker" not in sys.orig_argv
+        tickets.install(_name_as_a_saver if is_script else None)
     watching.install()
+
+
+@functools.cache
+def _name_as_a_saver() -> str:
+    """Its rule, and how many of that rule's processes saved a buffer before it did."""
+    for earlier in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.join(SETTINGS.scratch, f"saver-{earlier}"))
+            break
+    return f"{SETTINGS.rule} {earlier}"

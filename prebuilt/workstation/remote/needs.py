@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from prebuilt.inputs.declaration import Depends
-from prebuilt.inputs.observed import files_matching, matching
+from prebuilt.inputs.observed import files_matching, matching, names_for
 from prebuilt.jobs.job import Job
 from prebuilt.jobs.observing import Sightings
 from prebuilt.records import check_file, recipe
@@ -52,9 +52,9 @@ def asked_for(job: Job, seen: Sightings) -> Iterator[str]:
         if name.endswith(".py"):
             yield from _module_forms(root, name.removesuffix(".py"))
     for folder, pattern, *there in seen.listed:
-        if os.path.isdir(path := os.path.join(root, folder)):
+        if os.path.isdir(os.path.join(root, folder)):
             listing = os.path.normpath(os.path.join(folder, pattern))
-            lacking = matching(job.declaration, listing, set(os.listdir(path)).difference(there))
+            lacking = matching(job.declaration, listing, set(names_for(job.declaration, listing)).difference(there))
             yield from set(lacking) - git.ignored(root, lacking)
 
 

@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -56,7 +57,14 @@ class Observer:
     def watch_jits(self) -> None:
         self._patches.wrap(jit_class(), "__init__", self._make_jit)
         self._patches.wrap(jit_class(), "__call__", self._call_jit)
+        if saved_class := jits.capture_class():
+            self._watch_pickling(saved_class)
         self.assignments.watch(self._patches, lambda: bool(self.captures) and not self._running)
+
+    def _watch_pickling(self, saved_class: type) -> None:
+        if saved_class not in self._saved_classes:
+            self._saved_classes.add(saved_class)
+            self._patches.wrap(saved_class, "__reduce_ex__", self._note_pickling)
 
     def _make_jit(self, initialise: Any, jit: Any, /, *args: Any, **kwargs: Any) -> None:
         def watched(function: Any) -> Any:
@@ -115,12 +123,8 @@ class Observer:
     def _note_capture(self, seen: SeenJit, jit: Any) -> None:
         if (saved := jits.saved_part(jit)) is None:
             return
-        if id(saved) not in self._by_saved_part:
-            weakref.finalize(saved, self._note_release, id(saved)).atexit = False
-        self._by_saved_part[id(saved)] = seen
-        if type(saved) not in self._saved_classes:
-            self._saved_classes.add(type(saved))
-            self._patches.wrap(type(saved), "__reduce_ex__", self._note_pickling)
+        self._tie(saved, seen)
+        self._watch_pickling(type(saved))
         seen.settings, seen.captured_at = _settings(), self.calls
         seen.mark, seen.views = notes.mark_of(jit), calls.views_of(jit)
         if seen.capture and len(seen.bindings) > 1:
@@ -129,6 +133,18 @@ class Observer:
             if any(each.is_symbolic for each in jits.expected_inputs(jit)):
                 raise calls.Unrepeatable("an argument of it depends on a symbolic variable")
 
+    def _tie(self, saved: Any, seen: SeenJit) -> None:
+        if id(saved) not in self._by_saved_part:
+            weakref.finalize(saved, self._note_release, id(saved)).atexit = False
+        self._by_saved_part[id(saved)] = seen
+
+    def _note_loaded(self, saved: Any) -> None:
+        """A JIT that the script only passes on. A copy of one of its own has that one's note."""
+        with contextlib.suppress(Misfit):
+            jit = types.SimpleNamespace(captured=saved)
+            if not self.captures or jits.is_from_another_process(jit):
+                self._tie(saved, SeenJit(object, obstacle=notes.NOT_SEEN, mark=notes.mark_of(jit)))
+
     def _note_release(self, saved: int) -> None:
         """The script dropped this JIT, but we still hold its OnnxRunners. Free all their tensors but the weights."""
         with contextlib.suppress(Misfit):
@@ -136,6 +152,8 @@ class Observer:
                 onnx_runner.forget_results(run.runner)
 
     def _note_pickling(self, reduce: Any, saved: Any, protocol: int) -> Any:
+        if id(saved) not in self._by_saved_part:
+            self._note_loaded(saved)
         if seen := self._by_saved_part.get(id(saved)):
             seen.pickled_at = self.calls
             seen.picklings += 1

@@ -29,7 +29,7 @@ def key_for(*parts: str | bytes) -> str | None:
     if count() is not None:
         with _maker().or_step_aside():
             state = _maker().identify(_maker().conditions.of_default_device)
-            return state and key_of(state, *parts)
+            return key_of(state, *parts) if state and not _maker().has_trees_compiler() else None
     return None
 
 

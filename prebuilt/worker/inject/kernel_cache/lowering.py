@@ -94,7 +94,8 @@ class Lowering:
 
     def _lower_in_pool(self, lower: Any, renderer: Any, compiler: Any, graph: Any) -> Any:
         program = self._lower_here(lower, graph, renderer)
-        if any(name in type(compiler).__name__ for name in _FORKABLE_COMPILERS) and sites.keeps_binaries(compiler):
+        is_forkable = any(name in type(compiler).__name__ for name in _FORKABLE_COMPILERS)
+        if is_forkable and sites.keeps_binaries(compiler) and not self._maker.has_trees_compiler():
             sites.binary_of(program, compiler)  # for the parent to find in the cache
         return program
 

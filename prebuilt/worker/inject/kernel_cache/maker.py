@@ -21,6 +21,7 @@ from prebuilt.internals.patching import Patches
 from prebuilt.jobs.tasks import misfits
 from prebuilt.jobs.tasks.startup import Settings
 from prebuilt.worker import cores, entries, progress
+from prebuilt.worker.inject.files import reporting
 from prebuilt.worker.inject.kernel_cache import pool
 from prebuilt.worker.inject.kernel_cache.locks import Locks
 from prebuilt.worker.inject.kernel_cache.pool import Lowered, Pool
@@ -107,12 +108,16 @@ class Maker:
         return product
 
     def binary(self, compiler: Any, source: str, compile_it: Callable[[], bytes]) -> bytes:
-        if (state := self.identify(lambda: self.conditions.of_compiler(compiler))) is None:
+        if self.has_trees_compiler() or (state := self.identify(lambda: self.conditions.of_compiler(compiler))) is None:
             return compile_it()
         key = entries.key_of("binary", state, source)
         if (binary := entries.read(key)) is None:
             entries.write(key, binary := compile_it())
         return binary
+
+    def has_trees_compiler(self) -> bool:
+        """Whether CC is a program of the tree's. What that makes of a source may depend on any file."""
+        return reporting.is_trees_program(self.conditions.setting("CC", "clang"))
 
     def identify(self, conditions: Callable[[], str]) -> str | None:
         """None if the cache may not be used. After a patch that is for good: tinygrad may remember its answers."""

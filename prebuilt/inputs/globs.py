@@ -1,0 +1,62 @@
+"""Patterns that span folders, such as `d/**/*.json`. They match whatever any of Python's globs would, or more."""
+
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+_ANY_DEPTH = "**"
+_NEVER_ENTERED = (".git", "__pycache__")
+
+
+def _is_wild(text: str) -> bool:
+    return any(mark in text for mark in "*?[")
+
+
+def split(pattern: str) -> tuple[str, str]:
+    """The folder in which it starts, and the rest."""
+    folder, rest = os.path.split(pattern.rstrip(os.sep))
+    while _is_wild(folder):
+        folder, last = os.path.split(folder)
+        rest = os.path.join(last, rest)
+    return folder, rest
+
+
+def is_recordable(folder: str, rest: str) -> bool:
+    """Whether `split` would give these back."""
+    return _is_wild(rest) and not (os.sep in rest and _is_wild(folder)) and os.pardir not in rest.split(os.sep)
+
+
+def spans_folders(pattern: str) -> bool:
+    return os.sep in pattern or pattern == _ANY_DEPTH
+
+
+def names(folder: str, pattern: str) -> list[str]:
+    """From the folder: all that is in it or, where the pattern spans folders, all that matches."""
+    if not spans_folders(pattern):
+        return _inside(folder)
+    parts = [part for part in pattern.split(os.sep) if part not in ("", os.curdir)]
+    parts += ["*"] if parts[-1] == _ANY_DEPTH else []
+    return sorted(set(_matches(folder, parts, frozenset())))
+
+
+def _inside(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def _matches(folder: str, parts: list[str], above: frozenset[str]) -> Iterator[str]:
+    """`above` are the folders that `**` has come through, to which a link may lead back."""
+    part, *rest = parts
+    inside = _inside(folder)
+    if part == _ANY_DEPTH:
+        if (real := os.path.realpath(folder)) in above or (above and "pyvenv.cfg" in inside):
+            return
+        yield from _matches(folder, rest, above)
+        rest, above = parts, above | {real}
+    for name in (name for name in inside if fnmatchcase(name, part) and name not in _NEVER_ENTERED):
+        if not rest:
+            yield name
+        elif os.path.isdir(path := os.path.join(folder, name)):
+            yield from (os.path.join(name, inner) for inner in _matches(path, rest, above))

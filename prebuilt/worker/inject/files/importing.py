@@ -1,0 +1,55 @@
+"""The places in the tree where a new module would change what a script imports."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from types import FrameType, ModuleType
+
+from prebuilt.install.events import Kind
+from prebuilt.worker.inject.files.reporting import handle, is_trees_code, module_of, name_in_tree, report
+from prebuilt.worker.settings import SETTINGS
+
+_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "runpy", "prebuilt.worker.inject.files")
+_BY_NAME = ("import_module", "find_spec")
+
+
+class Searches:
+    """Finds nothing."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> None:
+        if name not in sys.builtin_module_names:
+            handle(_on_search, name, path, sys._getframe(1))
+
+
+def _on_search(name: str, path: Sequence[str] | None, caller: FrameType) -> None:
+    folders, module = list(sys.path if path is None else path), name.rpartition(".")[2]
+    if SETTINGS.is_far:  # these tell which modules the near machine has yet to send
+        for folder in filter(None, map(name_in_tree, folders)):
+            report(Kind.SOUGHT, os.path.join(folder, f"{module}.py"))
+    is_computed = False
+    while caller.f_back and module_of(caller).startswith(_MACHINERY):
+        is_computed |= caller.f_code.co_name in _BY_NAME
+        caller = caller.f_back
+    if (path is not None or is_trees_code(caller)) and any(map(name_in_tree, folders)):
+        for place in filter(None, map(name_in_tree, _empty_places(name, folders, is_computed))):
+            report(Kind.NO_MODULE, place)
+
+
+def _empty_places(name: str, folders: list[str], is_computed: bool) -> list[str]:
+    """Those that Python tries before it has the module.
+
+    A plain import of an installed one has none. They would fill the record, and a script's are in its recipe.
+    """
+    places: list[str] = []
+    stems = [os.path.join(folder, name.rpartition(".")[2]) for folder in folders]
+    is_namespace = False
+    for folder, stem in zip(folders, stems, strict=True):
+        package = os.path.join(stem, "__init__.py")
+        if (spec := PathFinder.find_spec(name, [folder])) and spec.loader:
+            if is_computed:
+                return places if spec.submodule_search_locations else [*places, package]
+            return places if name_in_tree(folder) else []
+        is_namespace |= bool(spec)
+        places += [f"{stem}.py", package]
+    return places if is_namespace else places + stems
