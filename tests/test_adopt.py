@@ -113,7 +113,9 @@ def test_a_model_is_run_against_its_onnx_file(by_hand):
 @pytest.mark.slow
 def test_a_model_made_from_other_weights_is_refused(by_hand):
     by_hand.write("models/m.onnx", models.small(seed=1))
-    assert "does not compute what models/m.onnx does" in by_hand.refused("--prebuilt-adopt")
+    output = by_hand.refused("--prebuilt-adopt")
+    assert "does not compute what models/m.onnx does" in output and ": scons prebuilt\n" in output
+    assert by_hand.compiled("prebuilt") == ["m"]
 
 
 @pytest.mark.slow

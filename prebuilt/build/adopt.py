@@ -166,7 +166,7 @@ def _run_against_onnx(job: Job, spec: ModelSpec, found: Assessment, built: Built
             return built._replace(not_run=reason)
         raise PrebuiltError(
             f"it does not compute what {job.declaration.onnx} does: {error.cause}",
-            "it may be made from other weights, so compile it with scons",
+            f"it may be made from other weights\n{cures.cure(found)}".strip(),
         ) from None
     built = built._replace(
         checks=(*built.checks, *replayed.checks), kernels=replayed.kernels, unchecked=replayed.unchecked

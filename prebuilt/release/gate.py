@@ -105,7 +105,8 @@ def _unaccounted_outputs(found: Assessment, built: Built) -> Iterator[str]:
         elif REPLAYED not in built.checks and holds_jit(path):
             yield f"production needs every JIT checked, and {name} was never replayed; run scons --prebuilt=force"
         elif built.adopted and not built.ran_on:
-            yield f"production needs every output checked, and {name} was adopted and never run; compile it with scons"
+            cure = "run scons --prebuilt=force"  # it is fresh, so scons alone would reuse it
+            yield f"production needs every output checked, and {name} was adopted and never run; {cure}"
 
 
 def _qualification_faults(receipts: dict[ReceiptKind, evidence.Summary]) -> Iterator[str]:
