@@ -135,6 +135,8 @@ def test_an_unfetched_file_stops_only_a_machine_that_needs_it(scripted, unfetche
 def test_a_pc_only_warns_of_a_devices_unfetched_pickle(scripted):
     scripted.declare(WARP % ", profile='qcom'")
     scripted.scons(PREBUILT_DEVICES="QCOM")
-    scripted.write("models/warp.pkl", pointer((scripted / "models/warp.pkl").read_bytes()))
+    scripted.write("models/warp.pkl", pointer(whole := (scripted / "models/warp.pkl").read_bytes()))
     assert "warning: warp is not built: warp.pkl is a Git LFS pointer" in scripted.scons()
     assert "run git lfs pull" in scripted.refused("--prebuilt=frozen")
+    scripted.write("models/warp.pkl", whole)  # as git lfs pull does
+    assert "warning" not in scripted.scons("--prebuilt=frozen")

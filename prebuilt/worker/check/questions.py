@@ -11,13 +11,13 @@ from prebuilt.storage import digests
 from prebuilt.worker.check import probes
 
 
-class Asked(NamedTuple):
+class Posed(NamedTuple):
     model: str
     feeds: list[Arrays]
     outputs: list[str]
 
 
-def ask(folder: Path, asked: Asked) -> list[Arrays] | None:
+def ask(folder: Path, asked: Posed) -> list[Arrays] | None:
     """The answer, if it has come. If not, the question is left in the folder."""
     heading = json.dumps([asked.model, list(asked.feeds[0]), asked.outputs])
     arrays = [feed[name] for feed in asked.feeds for name in asked.feeds[0]]
@@ -29,9 +29,9 @@ def ask(folder: Path, asked: Asked) -> list[Arrays] | None:
     return None
 
 
-def read(path: Path) -> Asked:
+def read(path: Path) -> Posed:
     with np.load(path) as saved:
         heading, *arrays = saved.values()
     model, inputs, outputs = json.loads(str(heading))
     starts = range(0, len(arrays), len(inputs))
-    return Asked(model, [dict(zip(inputs, arrays[start:], strict=False)) for start in starts], outputs)
+    return Posed(model, [dict(zip(inputs, arrays[start:], strict=False)) for start in starts], outputs)

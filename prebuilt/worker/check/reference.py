@@ -66,7 +66,7 @@ def _cause(error: Exception, path: str = "") -> str:
 def try_outputs(path: StrPath, feeds: list[rows.Arrays], names: list[str]) -> list[rows.Arrays] | None:
     """For the default comparison, which a model must not need: None where onnxruntime is absent or fails."""
     if SETTINGS.scratch and (folder := Path(SETTINGS.scratch, QUESTIONS)).is_dir():
-        return questions.ask(folder, questions.Asked(digests.of_bytes([path]), feeds, names))
+        return questions.ask(folder, questions.Posed(digests.of_bytes([path]), feeds, names))
     try:
         importlib.import_module("onnxruntime")
     except ImportError:
