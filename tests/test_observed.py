@@ -126,6 +126,7 @@ def test_patterns_are_stale_only_for_names_that_match(tree):
         "list(pathlib.Path().glob('*/*.json'))": "rm e/b.json",
         "glob.glob('**/b.json', recursive=True)": "touch b.json",
         "glob.glob('*.json', root_dir='later')": "mkdir later; touch later/c.json",
+        "glob.glob('deep/**', recursive=True)": "mkdir -p deep/er; touch deep/er/c",
         "os.system('echo */*.json')": "touch more/c.json",
     }
     assert stale_after(tree, edits) == [[], list(edits)]
@@ -139,6 +140,8 @@ def test_modules_kinds_databases_and_passing_links_count(tree):
         "importlib.import_module('color' + 'sys').__name__": "touch colorsys.py",
         "os.path.isdir('x')": "rm x; mkdir x; touch x/a",
         "sqlite3.connect('file:a%20b.db?mode=ro', uri=True)": database % "u",
+        "sqlite3.connect(':memory:').execute('attach \"a b.db\" as other')": database % "u",
+        "__import__('color' + 'sys').__name__": "mkdir colorsys; touch colorsys/__init__.py",
         "[os.symlink('e', 'w'), open('w/b.json').read(), os.remove('w')]": "echo 2 > e/b.json",
         "[os.mkdir('w'), open('w/../x').read(), os.rmdir('w')]": "echo 2 > x",
         "[open(shutil.copy2('x', 'w')).read(), os.remove('w')]": "echo 2 > x",
@@ -153,6 +156,13 @@ def test_what_an_entry_of_a_listing_tells_counts(tree):
         "[each.is_dir() for each in os.scandir('d')]": "rm d/f; mkdir d/f; touch d/f/a",
     }
     assert stale_after(tree, edits, "mkdir d; touch d/f") == [[], list(edits)]
+
+
+def test_a_file_that_a_command_names_may_become_a_folder(tree):
+    lay_out(tree, f"([ -d which ] && echo folder) | {PLAIN}", "sys.stdin.read()").scons()
+    (tree / "which").unlink()
+    tree.write("which/inside", "")
+    assert tree.compiled() == ["m"] and "folder" in made(tree)
 
 
 def test_a_listing_holds_in_a_copy_without_git(tree):

@@ -110,6 +110,11 @@ def test_a_jit_is_found_in_a_compressed_file(tmp_path, pack):
         assert hides_jit(tmp_path / "packed") == expected
 
 
+def test_a_pickle_whose_length_looks_like_gzips_mark_is_not_compressed(tmp_path):
+    (tmp_path / "m.pkl").write_bytes((0x8B1F).to_bytes(8, "little") + pickle.dumps(bytes(0x8B1F), 5))
+    assert not hides_jit(tmp_path / "m.pkl")
+
+
 def test_a_jit_that_a_native_program_compressed_is_not_for_production(scripted):
     scripted.write("jit", pickle.dumps("TinyJit"))
     scripted.declare("env.PrebuiltCommand('models/m.gz', 'jit', 'gzip < $SOURCE > $TARGET')")

@@ -18,25 +18,20 @@ def split(pattern: str) -> tuple[str, str]:
     while _is_wild(folder):
         folder, last = os.path.split(folder)
         rest = os.path.join(last, rest)
-    return folder, rest
+    return folder, os.path.join(rest, "*") if os.path.basename(rest) == _ANY_DEPTH else rest
 
 
 def is_recordable(folder: str, rest: str) -> bool:
     """Whether `split` would give these back."""
-    return _is_wild(rest) and not (os.sep in rest and _is_wild(folder)) and os.pardir not in rest.split(os.sep)
-
-
-def spans_folders(pattern: str) -> bool:
-    return os.sep in pattern or pattern == _ANY_DEPTH
+    is_plain = {"", os.curdir, os.pardir}.isdisjoint(rest.split(os.sep))
+    return is_plain and _is_wild(rest) and not (os.sep in rest and _is_wild(folder))
 
 
 def names(folder: str, pattern: str) -> list[str]:
     """From the folder: all that is in it or, where the pattern spans folders, all that matches."""
-    if not spans_folders(pattern):
+    if os.sep not in pattern:
         return _inside(folder)
-    parts = [part for part in pattern.split(os.sep) if part not in ("", os.curdir)]
-    parts += ["*"] if parts[-1] == _ANY_DEPTH else []
-    return sorted(set(_matches(folder, parts, frozenset())))
+    return sorted(set(_matches(folder, pattern.split(os.sep), frozenset())))
 
 
 def _inside(folder: str) -> list[str]:
@@ -50,7 +45,7 @@ def _matches(folder: str, parts: list[str], above: frozenset[str]) -> Iterator[s
     """`above` are the folders that `**` has come through, to which a link may lead back."""
     part, *rest = parts
     inside = _inside(folder)
-    if part == _ANY_DEPTH:
+    if part == _ANY_DEPTH and rest:
         if (real := os.path.realpath(folder)) in above or (above and "pyvenv.cfg" in inside):
             return
         yield from _matches(folder, rest, above)

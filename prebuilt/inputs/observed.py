@@ -84,7 +84,7 @@ def names_for(declaration: Declaration, listing: str) -> list[str]:
 def matching(declaration: Declaration, listing: str, names: Iterable[str]) -> tuple[str, ...]:
     """Of the names from a folder, those that count in `listing`, which is the folder and a pattern."""
     folder, pattern = _folder_and_pattern(declaration, listing)
-    pattern = "*" if globs.spans_folders(pattern) else pattern  # such names have matched already
+    pattern = "*" if os.sep in pattern else pattern  # such names have matched already
     own, ours = own_files(declaration), declaration.folder + os.sep
     found = {os.path.join(folder, files.whole_name(name)) for name in names if fnmatchcase(name, pattern)}
     return tuple(

@@ -177,5 +177,6 @@ def _named_in_command(declaration: Declaration, recorded: Recipe) -> Iterator[st
             paths += [path for path, _ in imports.resolve([*word.split("."), "__main__"], folders)]
         for path in paths:
             name = name_in_tree(declaration.root, path)
-            if is_inside(name) and declaration.path(name) not in outputs and (files.exists(path) or name in known):
+            is_input = files.exists(path) or (name in known and not os.path.isdir(path))
+            if is_inside(name) and declaration.path(name) not in outputs and is_input:
                 yield name

@@ -81,6 +81,7 @@ class Reader:
     def _word(self, written: str, folder: str, script: str) -> list[str]:
         values = self._expand("".join(shlex.split(written)), folder, script)
         if shell_text.is_pattern(written):  # whichever program gets the names
+            self._require_known(*values)
             for value in values:
                 list(self._paths(value, folder))
         return [*values, UNKNOWN] if shell_text.has_other_expansion(written) else values

@@ -1,16 +1,19 @@
 """The places in the tree where a new module would change what a script imports."""
 
+import opcode
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from types import FrameType, ModuleType
 
 from prebuilt.install.events import Kind
+from prebuilt.worker.inject.files import databases
 from prebuilt.worker.inject.files.reporting import handle, is_trees_code, module_of, name_in_tree, report
 from prebuilt.worker.settings import SETTINGS
 
-_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "runpy", "prebuilt.worker.inject.files")
+_MACHINERY = re.compile(r"(_frozen_)?importlib(\._bootstrap|\.util)?|pkgutil|runpy")
 _BY_NAME = ("import_module", "find_spec")
 
 
@@ -18,6 +21,8 @@ class Searches:
     """Finds nothing."""
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> None:
+        if name == "sqlite3.dbapi2":
+            databases.watch_attachments()
         if name not in sys.builtin_module_names:
             handle(_on_search, name, path, sys._getframe(1))
 
@@ -28,9 +33,11 @@ def _on_search(name: str, path: Sequence[str] | None, caller: FrameType) -> None
         for folder in filter(None, map(name_in_tree, folders)):
             report(Kind.SOUGHT, os.path.join(folder, f"{module}.py"))
     is_computed = False
-    while caller.f_back and module_of(caller).startswith(_MACHINERY):
+    while caller.f_back and _MACHINERY.fullmatch(module_of(caller)) and caller.f_code.co_name != "<module>":
         is_computed |= caller.f_code.co_name in _BY_NAME
         caller = caller.f_back
+    is_statement = caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_NAME"]
+    is_computed |= "__import__" in caller.f_code.co_names and not is_statement
     if (path is not None or is_trees_code(caller)) and any(map(name_in_tree, folders)):
         for place in filter(None, map(name_in_tree, _empty_places(name, folders, is_computed))):
             report(Kind.NO_MODULE, place)
@@ -51,5 +58,5 @@ def _empty_places(name: str, folders: list[str], is_computed: bool) -> list[str]
                 return places if spec.submodule_search_locations else [*places, package]
             return places if name_in_tree(folder) else []
         is_namespace |= bool(spec)
-        places += [f"{stem}.py", package]
+        places += [folder] if folder.endswith(".zip") else [f"{stem}.py", package]
     return places if is_namespace else places + stems

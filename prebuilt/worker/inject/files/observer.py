@@ -9,11 +9,11 @@ from typing import Any
 from prebuilt.errors import Misfit
 from prebuilt.install.events import Kind
 from prebuilt.internals import devices
-from prebuilt.worker.inject.files import importing, listing, native, opening
+from prebuilt.worker.inject.files import databases, importing, listing, native, opening
 from prebuilt.worker.inject.files.reporting import handle, harmless_at_exit, is_input, report, unobserved
 from prebuilt.worker.settings import SETTINGS
 
-_HANDLERS = opening.HANDLERS | listing.HANDLERS | native.HANDLERS
+_HANDLERS = opening.HANDLERS | listing.HANDLERS | native.HANDLERS | databases.HANDLERS
 
 
 def install() -> None:

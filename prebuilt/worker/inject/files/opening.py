@@ -100,18 +100,6 @@ def _on_link(source: Any, destination: Any, source_fd: int, destination_fd: int)
     _on_write(destination, destination_fd)
 
 
-def _on_database(database: Any) -> None:
-    path, flags = os.fsdecode(database), os.O_RDWR | os.O_CREAT
-    if path.startswith("file:"):
-        from urllib.parse import parse_qs, unquote, urlsplit
-
-        address = urlsplit(path)
-        mode = parse_qs(address.query).get("mode", ["rwc"])[-1]
-        path, flags = "" if mode == "memory" else unquote(address.path), flags if mode == "rwc" else os.O_RDONLY
-    if path not in ("", ":memory:"):
-        on_open(path, flags)
-
-
 HANDLERS: dict[str, Callable[..., None]] = {
     "open": lambda path, mode, flags: on_open(path, flags),
     "os.chdir": lambda path: on_test(path, None),
@@ -120,7 +108,6 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.rename": _on_rename,
     "os.link": _on_link,
     "os.symlink": lambda source, destination, dir_fd: _on_write(destination, dir_fd),
-    "sqlite3.connect": _on_database,
 }
 
 

@@ -21,7 +21,16 @@ from prebuilt.worker.settings import SETTINGS
 _LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PLUGIN = prebuilt.__path__[0]
 # These search for code to import or to show. What they find is reported when it is read.
-_SEARCHERS = ("importlib", "zipimport", "site", "linecache", "inspect", "importlib_metadata", "pkg_resources")
+_SEARCHERS = (
+    "importlib",
+    "zipimport",
+    "site",
+    "importlib_metadata",
+    "pkg_resources",
+    "inspect",
+    "traceback",
+    "warnings",
+)
 _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib")
 _MOST_LINKS = 40  # in one path, as Linux has it
 
@@ -141,7 +150,8 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_trees_code(frame: FrameType) -> bool:
-    is_foreign = module_of(frame).partition(".")[0] == "tinygrad" or frame.f_code.co_filename.startswith("<frozen")
+    is_generated = frame.f_code.co_filename.startswith("<") and module_of(frame) != "__main__"
+    is_foreign = is_generated or module_of(frame).partition(".")[0] == "tinygrad"
     return not is_foreign and bool(name_in_tree(frame.f_code.co_filename))
 
 
