@@ -36,7 +36,8 @@ def load(path: files.StrPath, device: str | None = None) -> object:
         except FileChanged:
             raise
         except Exception as error:
-            raise IntegrityError(found, "it does not load", "a pickle of this tinygrad", repr(error)) from error
+            cause = "it does not load; compile it again with this tinygrad and this Python"
+            raise IntegrityError(found, cause, "a pickle of this tinygrad", repr(error)) from error
 
 
 def identity(path: files.StrPath, device: str | None = None) -> str:
@@ -112,7 +113,8 @@ def _choose(path: str, first: _Build | None, target: str) -> _Build:
     beside = [_Build(place, record) for place in places if (record := _record_of(place))]
     if choices := [each for each in beside if _suits(each.record, target)] or ([first] if first else beside):
         return choices[0]
-    raise IntegrityError(path, f"{check_file.NAME} beside it has no record of it", "a record", None)
+    cause = f"{check_file.NAME} beside it has no record of it; build or adopt the pickle, and ship both files"
+    raise IntegrityError(path, cause, "a record", None)
 
 
 def _suits(record: AnyRecord, target: str) -> bool:
@@ -133,11 +135,12 @@ def _set_aside(path: str, record: AnyRecord) -> str | None:
 def _parts(path: str) -> list[str]:
     manifest = path + files.MANIFEST
     if os.path.lexists(manifest) and os.path.lexists(path):
-        raise IntegrityError(path, f"the stray {os.path.basename(manifest)} lies beside it", "one form of it", "two")
+        cause = f"the stray {os.path.basename(manifest)} lies beside it; run scons, or install the release again"
+        raise IntegrityError(path, cause, "one form of it", "two")
     parts = files.parts(path)
     for part in (manifest, *parts):
         if os.path.islink(part):
-            raise IntegrityError(part, "it is a link", "the file itself", os.readlink(part))
+            raise IntegrityError(part, "it is a link; put the file in its place", "the file itself", os.readlink(part))
     return parts
 
 
@@ -180,7 +183,7 @@ def _require_device(path: str, record: AnyRecord, selected: str, is_argument: bo
     except Misfit:
         actual = expected  # the device is the right one, and this tinygrad does not tell its renderer
     except Exception as error:
-        raise IntegrityError(path, "its device does not open", expected, repr(error)) from error
+        raise IntegrityError(path, "its device does not open; run prebuilt doctor", expected, repr(error)) from error
     if actual != expected:
         raise IntegrityError(path, f"it was built for another device or renderer; set DEV={expected}", expected, actual)
     if isinstance(record, Record) and record.built.cpu and (shortfall := machine.cpu_shortfall(record.built.cpu)):
