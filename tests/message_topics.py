@@ -33,7 +33,7 @@ NO_MESSAGES = {
         "commands/tryout",
     ),
     *("commands/diff:_markdown", "commands/inspect:_lines", "qualify/report", "release/changes", "release/provenance"),
-    *("errors:cures", "errors:__str__", "receipts/agreement:table", "receipts/receipts", "tool/nodes"),
+    *("errors:__str__", "receipts/agreement:table", "receipts/receipts", "tool/nodes"),
     # code, and the content of files
     *("install/git_files", "jobs/launcher", "jobs/process", "jobs/shell_text", "jobs/shell_programs"),
     *("jobs/cores", "tool/takeover/declaring:_with_flags"),
@@ -110,8 +110,13 @@ TASKS = {
         ),
         Topic(
             "scons",
-            "build install errors console storage/cache storage/replaced storage/git tool/select tool/left_over",
+            "build install console storage/cache storage/replaced storage/git tool/select tool/left_over",
             "Most of these report what was done, and need no action. If one ends with a reason, look that up.",
+        ),
+        Topic(
+            "Disks, files and missing packages",
+            "errors",
+            "These next steps follow an error from the system, such as `No space left on device`.",
         ),
         Topic(
             "ONNX files",

@@ -173,7 +173,8 @@ class Reader:
             if f"{module}:{name}" in NO_MESSAGES:
                 return
         if called in error_classes() | {"unknown", "missing_extra"}:
-            if parts := [self.text(each, module, scope) for each in node.args if not isinstance(each, ast.Starred)]:
+            parts = [self.text(each, module, scope) for each in node.args]
+            if is_phrase(" ".join(parts)) or called == "unknown":  # otherwise its text is put together further in
                 yield node, Message(module, *cause_and_cure(called, parts))
                 return
         elif is_text(node):
