@@ -76,11 +76,11 @@ def test_a_handle_is_told_from_a_setting():
 
 
 def test_a_read_beside_a_folders_descriptor_is_seen_without_proc(monkeypatch):
-    from prebuilt.worker.inject import file_observer
+    from prebuilt.worker.inject.files import reporting
 
     macos = types.SimpleNamespace(F_GETPATH=50, fcntl=lambda *asked: b"/tree/data".ljust(len(asked[2]), b"\0"))
-    monkeypatch.setattr(file_observer, "fcntl", macos)
-    assert file_observer._path_of(99) == "/tree/data"
+    monkeypatch.setattr(reporting, "fcntl", macos)
+    assert reporting._path_of(99) == "/tree/data"
 
 
 OUT_OF_BAND = """
