@@ -1,4 +1,4 @@
-"""What a person sees of a build, from any number of threads."""
+"""Prints a build's progress and warnings. Any number of threads may use it."""
 
 import os
 import sys
@@ -36,7 +36,7 @@ class Console:
         self._write(sys.stderr, text)
 
     def advise(self, text: str) -> None:
-        """What follows a warning, unless it has followed an earlier one."""
+        """Print advice after a warning, but only once in a run."""
         self._once(self.warn, text)
 
     def say_once(self, text: str) -> None:
@@ -55,7 +55,10 @@ class Console:
             stream.flush()
 
     def phase(self, name: str, text: str) -> None:
-        """Text that starts with a colon is progress within the phase: plain output shows it now and then."""
+        """Set a job's status.
+
+        Text that starts with a colon is progress within the current phase, which a log shows only now and then.
+        """
         with self._lock:
             current = self._phases.get(name, "").partition(":")[0]
             is_new = not text.startswith(":") and text != current
@@ -66,7 +69,7 @@ class Console:
             self.tick()
 
     def log(self, line: bytes) -> None:
-        """Each line of a child's output. It is in the log file already, which is enough on this machine."""
+        """Receives each line of a child's output. A local build ignores it, since the log file already has it."""
 
     def finished(self, name: str) -> None:
         with self._lock:
@@ -75,7 +78,7 @@ class Console:
             self._started.pop(name, None)
 
     def tick(self) -> None:
-        """Called often by whoever waits. Raises if the user has asked to stop."""
+        """Refresh the status, and raise if the user has asked to stop. Call it often while waiting."""
         if self.interrupted():
             raise Interrupted("interrupted")
         with self._lock:

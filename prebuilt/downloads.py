@@ -37,7 +37,7 @@ def adopt(file: StrPath, *, tinygrad: StrPath, sha256: str) -> None:
 
 
 def verify(folder: StrPath, *, tinygrad: StrPath, load: bool = False) -> Json:
-    """The object that `prebuilt verify --json` prints. A model that does not fit is in that, and raises nothing."""
+    """The object that `prebuilt verify --json` prints. A stale or damaged model is reported there, not raised."""
     with _one_kind_of_error():
         return report.on([os.fspath(folder)], report.Checks(os.path.abspath(tinygrad), load=load)).to_json()
 

@@ -30,7 +30,7 @@ class NotOnnxError(PrebuiltError):
 
 
 class Misfit(PrebuiltError):
-    """This tinygrad lacks something inside it that we looked for. That says nothing against a pickle."""
+    """This tinygrad lacks an internal name or behaviour that we rely on. It does not mean that the pickle is bad."""
 
 
 class IntegrityError(PrebuiltError):
@@ -79,7 +79,7 @@ def explain(error: PrebuiltError | OSError) -> str:
 
 @contextlib.contextmanager
 def naming(path: object) -> Iterator[None]:
-    """A failed write does not say which file it was."""
+    """Add `path` to an OSError that has no file name, as that of a failed write does not."""
     try:
         yield
     except OSError as error:

@@ -88,7 +88,7 @@ class Script:
             return False
 
     def _require_signable(self, model_name: str) -> None:
-        """Refuse where the old signature would say OK whatever the truth."""
+        """Refuse a model whose weights or tinygrad the old signature would not cover, since it would always match."""
         from prebuilt.inputs import onnx
 
         tinygrad_tree.find_package(self._path("TINYGRAD_DIR"))
@@ -97,7 +97,7 @@ class Script:
         try:
             external = onnx.read(self._onnx(model_name)).external
         except NotOnnxError:
-            return  # the old rule only hashes it
+            return  # the old signature only hashes the file, so it need not be valid ONNX
         if external:
             raise PrebuiltError(f"an old signature cannot cover {external[0]}", f"use prebuilt adopt {model_name}.onnx")
 
@@ -109,7 +109,7 @@ class Script:
                 raise FileNotFoundError(f"missing build output: {os.path.join(folder, name)}")
         record = LegacyRecord(model_name, {name: output.digest or "" for name, output in outputs.items()})
         if not (judged := self._judge_outputs(record)).ok:
-            raise PrebuiltError(f"{model_name} is {judged.summary()}")
+            raise PrebuiltError(f"{model_name} is {judged.summary()}", "run scons to build it")
         with durable.locked(os.path.dirname(os.path.abspath(check_path))):
             checks = CheckFile(check_path)
             previous = checks.get(model_name)
@@ -129,7 +129,7 @@ class Script:
             durable.replace(check_path, checks.with_record(record))
 
     def _explain_packaged(self, model_name: str) -> None:
-        """The original script calls a release STALE, and its callers rely on that. `prebuilt verify` passes one."""
+        """Explain a STALE in a release. The original script says STALE there, and its callers rely on that."""
         if self.packaged_prebuilt_matches(model_name):
             print(
                 f"prebuilt: {model_name} is STALE here only because {model_name}.onnx is absent. Its outputs are the "

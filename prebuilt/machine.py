@@ -9,9 +9,9 @@ DEVICES = ("QCOM", "AMD", "NV", "CUDA", "METAL", "CL", "GPU", "LLVM", "CPU")  # 
 IR3 = "QCOM:IR3"
 DEVICE_MARKER = "/TICI"
 _NVIDIA = ("/dev/nvidiactl", "/dev/dxg")
-# Release containers fake the architecture, so only a driver's node proves a GPU.
+# Release containers fake the architecture, so we look for the driver's device file instead.
 _DRIVERS = {"QCOM": ("/dev/kgsl-3d0",), "CUDA": _NVIDIA, "NV": _NVIDIA, "AMD": ("/dev/kfd",)}
-# Extensions that a compiler may use unasked. The kernel lists many more, which vary without mattering.
+# CPU extensions that a compiler may use by default. Linux lists many more, which do not affect compiled code.
 _INSTRUCTION_SETS = (
     *("sse", "ssse", "avx", "fma", "f16c", "bmi", "amx", "abm", "popcnt", "movbe", "adx", "gfni"),
     *("asimd", "fphp", "sve", "atomics", "bf16", "i8mm", "fcma", "frint", "lrcpc", "feat_"),
@@ -33,7 +33,7 @@ def is_promised(device: str) -> bool:
 
 
 def has_gpu(device: str) -> bool:
-    """True also where there is no way to tell: the compile itself will then say."""
+    """Whether the GPU is here. True if we cannot tell, in which case the compile will find out."""
     if is_promised(device):
         return True
     if device == "METAL":

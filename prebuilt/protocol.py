@@ -12,22 +12,22 @@ STAGE_PREFIX, UNPACKING = ".prebuilt-stage-", ".prebuilt-unpacking"
 JIT_NOTES = "jits"
 
 
-LARGE_MODEL_BYTES = 64 << 20  # beyond this, no time is saved at the price of a second copy in memory
+LARGE_MODEL_BYTES = 64 << 20  # above this size, we do not save time by keeping a second copy in memory
 
-SHORT_DIGEST = 12  # digits, of each of tinygrad's files as a child is told of it
+SHORT_DIGEST = 12  # hex digits of each tinygrad file's digest that a child process is given
 
-BACKUP = "backup"  # in a stage: the committed files, while a command runs
+BACKUP = "backup"  # the folder in a stage that holds the committed files while a command runs
 
 # At the top of a release.
 SUMS, PROVENANCE = "SHA256SUMS", "prebuilt_provenance.intoto.json"
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz")
 
-# In a recipe's command, what differs between machines.
+# These stand in a recipe's command for the folders that differ between machines.
 ROOT, STAGE, HOME = "@ROOT@", "@STAGE@", "@HOME@"
 
 
 def is_release(folder: str | os.PathLike[str]) -> bool:
-    """Other things have a SHA256SUMS too. Ours names our provenance."""
+    """Whether we packaged this folder. A SHA256SUMS proves that only if it lists our provenance file."""
     if os.path.exists(os.path.join(folder, PROVENANCE)):
         return True
     try:

@@ -99,7 +99,7 @@ def test_each_build_goes_to_the_first_place_that_can_make_it(fork):
 def test_the_emulator_does_not_overrule_a_device(fork):
     fork.write("a.txt", "fails on a device")
     assert "fails on a device" in fork.refused(f"--prebuilt-on={DEVICE},emulator")
-    assert "is no place to build" in fork.refused("--prebuilt-on=emulater,emulator")
+    assert "is not an address to build on" in fork.refused("--prebuilt-on=emulater,emulator")
 
 
 @pytest.mark.parametrize("arguments", [[], ["prebuilt"]])

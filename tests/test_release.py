@@ -188,7 +188,7 @@ def test_a_folder_release_in_chunks_replaces_only_a_release(source):
     source.prebuilt("verify", "out", "--load", "--tinygrad=tinygrad_repo")
     assert daemon(source, "out/models/m_tinygrad.pkl") == daemon(source)
     source.write("out/notes.txt", "mine")
-    assert "is not just an earlier release" in source.prebuilt("package", "--out=out", status=1)
+    assert "holds something other than an earlier release" in source.prebuilt("package", "--out=out", status=1)
 
 
 def test_packaging_lists_all_faults_at_once(source):
@@ -227,7 +227,9 @@ def test_strip(source):
     assert source.state() == before
     source.write("other/.prebuilt-stage-x/out/junk", "")
     output = source.prebuilt("strip")
-    assert output.count("git could not give") == 1 and output.index("chunk01of02 back") < output.index("deleted")
+    assert output.count("git cannot restore") == 1 and output.index("chunk01of02; it is saved") < output.index(
+        "deleted"
+    )
     assert [name for name in source.listing() if "onnx" in name] == ["unrelated.onnx"] and source.listing("other") == []
     (source / "compile.py").unlink()
     assert source.prebuilt("verify").count("OK, packaged") == 2

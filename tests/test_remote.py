@@ -85,7 +85,7 @@ def test_a_failure_there_is_explained_with_its_log_here(scripted, device):
     assert "first words" in Path(re.search("Its log is copied to (.*)", output)[1]).read_text()
     scripted.declare(WARP % ", profile='metal'" if sys.platform != "darwin" else WARP % ", profile='cuda'")
     assert "GPU; name a machine that has one" in scripted.refused(**device[1])
-    assert "is no place to build" in scripted.refused("--prebuilt-on=device")
+    assert "is not an address to build on" in scripted.refused("--prebuilt-on=device")
 
 
 def test_an_unknown_host_key_is_refused(scripted, device, tmp_path):

@@ -114,7 +114,9 @@ def test_a_silent_store_is_waited_for_once_and_secrets_stay_out(scripted):
 def test_a_wrong_password_or_address_is_named(scripted, tmp_path):
     with servers.webdav(tmp_path) as url:
         assert "HTTP status 401; check the credentials" in scripted.scons(PREBUILT_STORE=url.replace("s3cret", "wrong"))
-    assert "ftp://host is no store" in scripted.refused("--prebuilt=force", PREBUILT_STORE="ftp://u:s3cret@host")
+    assert "ftp://host is not a store's address" in scripted.refused(
+        "--prebuilt=force", PREBUILT_STORE="ftp://u:s3cret@host"
+    )
     assert "--prebuilt-push needs a store" in scripted.refused("--prebuilt-push")
 
 

@@ -42,9 +42,7 @@ def test_each_onnx_file_that_stays_is_named(scripted):
         "kept models/big.onnx: no committed build is made from it; --beside-builds deletes it",
         "kept models/int8.onnx: it is a build's output",
     ]
-    assert "git could not give models/big.onnx.chunk01of01 back; it is saved" in scripted.prebuilt(
-        "strip", "--all-onnx"
-    )
+    assert "git cannot restore models/big.onnx.chunk01of01; it is saved" in scripted.prebuilt("strip", "--all-onnx")
     assert scripted.listing() == ["int8.onnx", "prebuilt_check.json", "warp.pkl"]
     scripted.prebuilt("verify")
 

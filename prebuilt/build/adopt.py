@@ -64,10 +64,11 @@ def _vouching(record: Record) -> str:
 
 
 def without_source(like: Declaration, outputs: list[str]) -> Declaration:
-    """Declares nothing but these files, the device that they name, and the tinygrad of `like`."""
+    """A declaration of only these files, the device that they name, and the tinygrad of `like`."""
     paths = [path for name in outputs if files.exists(path := os.path.join(like.folder, name))]
     target = next(filter(None, (pickles.target_of(files.parts(path)) for path in paths)), "")
-    is_as_declared = target == flags.target(like.flags).partition(":")[0]  # before 0.14, IR3 names only QCOM
+    # Before tinygrad 0.14, an IR3 pickle names only QCOM.
+    is_as_declared = target == flags.target(like.flags).partition(":")[0]
     to_load = like.flags if is_as_declared else load_check.flags_to_load(like.flags, target)
     settings = recipe.without_options_off(Recipe(outputs=outputs, flags=to_load if target else {}))
     settings["tinygrad"] = like.settings["tinygrad"]
@@ -96,7 +97,9 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
     declared, first = recipe.target(facts.recipe), declaration.outputs[0]
     actual = pickles.target_of(list(facts.outputs[first].parts)) if first.endswith(".pkl") else ""
     if declared and actual and actual not in (declared, declared.partition(":")[0]):
-        raise PrebuiltError(f"{first} is for {actual}, and the flags are for {declared}", "name its true profile")
+        raise PrebuiltError(
+            f"{first} is for {actual}, and the flags are for {declared}", "name the profile that it was built with"
+        )
     types = {}
     if isinstance(spec, ModelSpec):
         types = {name: value.dtype for name, value in onnx.read(declaration.path(declaration.onnx)).inputs.items()}
@@ -111,7 +114,7 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
         adopted=origin,
         not_run="its GPU is not here" if is_deviceless and isinstance(spec, ModelSpec) else "",
     )
-    # With no source a signature cannot be made again, and the old one is still true of the same bytes.
+    # Keep the old signature if the bytes are the same, since it cannot be computed again without the source.
     kept = found.record.signature if found.record and found.record.outputs == outputs else None
     return record._replace(
         signature=kept if origin is Adopted.NO_SOURCE else signature(declaration, known), built=built
@@ -119,7 +122,7 @@ def _record_as_it_is(found: Assessment, known: Digests) -> Record:
 
 
 def _origin(found: Assessment, outputs: dict[str, str], has_source: bool) -> Adopted:
-    """Refuses the very bytes that a record says are stale."""
+    """How these outputs are adopted. Refuses them if a record says that these same bytes are stale."""
     previous, first = found.record, found.declaration.outputs[0]
     is_unchanged = previous is not None and previous.outputs.get(first) == outputs[first]
     if not has_source:
@@ -141,13 +144,13 @@ def _origin(found: Assessment, outputs: dict[str, str], has_source: bool) -> Ado
 
 
 def _for_its_device(declaration: Declaration, record: Record) -> Declaration:
-    """The flags may leave the device to tinygrad, which could choose another here."""
+    """The declaration with the record's device in its flags, or tinygrad might choose another one here."""
     to_load = load_check.flags_to_load(declaration.flags, record.built.target)
     return declaration._replace(settings=declaration.settings | {"flags": to_load})
 
 
 def _run_against_onnx(job: Job, spec: ModelSpec, found: Assessment, built: Built) -> Built:
-    """The replay check, as a build gets it. Where this machine cannot run the pickle, the result says why."""
+    """Run the replay check that a new build gets. If this machine cannot run the pickle, record why."""
     from prebuilt.jobs import model_steps
 
     environment = job.environment
@@ -182,7 +185,8 @@ def refresh(declaration: Declaration, known: Digests, console: Console) -> None:
         if not isinstance(record, Record) or found.verdict.state is not verdict.State.FRESH or found.facts.pointers:
             state = "an old record" if isinstance(record, LegacyRecord) else found.verdict.summary()
             raise PrebuiltError(
-                f"{declaration.label} is {state}", "--refresh needs a fresh record of ours, and the ONNX file itself"
+                f"{declaration.label} is {state}",
+                "run git lfs pull and scons first: --refresh needs a fresh record and the ONNX file",
             )
         renewed = signature(declaration, known)
         if renewed in (None, record.signature):

@@ -53,12 +53,12 @@ class Options(NamedTuple):
     shares_key: bool = False  # whether another rule of this run has the same recipe
     when: Callable[[], object] | None = None  # whether the hardware is ready
     runs_here: bool = True  # False for a build that PrebuiltSelect passed over
-    scons: str = "scons"  # how advice spells the command
+    scons: str = "scons"  # the scons command line, as advice should print it
     leave_for_device: Callable[[str, str], None] = lambda label, reason: None
 
 
 class _Origin(enum.StrEnum):
-    """Where the outputs that are installed came from, in the console's words."""
+    """Where the installed outputs came from, as the console prints it."""
 
     MENDED = "mended"
     QUALIFIED = "qualified"
@@ -74,11 +74,11 @@ class _Excused(PrebuiltError):
 
 
 class _PassedOn(PrebuiltError):
-    """This place cannot make it, and there is another."""
+    """This venue cannot make the build, and there is another to try."""
 
 
 class _Unneeded(_Excused):
-    """This machine does not run the build, so not even a device stops for it."""
+    """This machine does not run the build, so it is only a warning, even on a device."""
 
 
 class Build:
@@ -92,7 +92,7 @@ class Build:
         self.venue = options.venues[0]
 
     def run(self, found: Assessment | None = None) -> None:
-        """`found` saves a look at the tree, where the caller has just taken one."""
+        """Pass `found` if the tree was just assessed, to save assessing it again."""
         try:
             is_new = self._update(found)
             if self.options.push and self.options.shared and not self.declaration.is_local:
@@ -140,7 +140,7 @@ class Build:
         return assess(self.declaration, Snapshot(self.known), self.options.runs_here)
 
     def _reuses(self, found: Assessment) -> bool:
-        """True if nothing is to be done. Raises if what is to be done is not allowed."""
+        """Whether the build can be reused as it is. Raises if it needs work that is not allowed."""
         judged = found.verdict
         was_local = isinstance(found.record, Record) and found.record.layout.placement.local
         may_replace = was_local or (self.options.replace and not judged.ok)
@@ -162,8 +162,11 @@ class Build:
         if needs_inputs and (obstacle := obstacles.absent_inputs(found)):
             if self.declaration.is_local:  # as in a release
                 raise _Excused(f"{self.name} is not built: {obstacle}")
-            if not obstacles.absent_inputs(found, but_generated=True):  # so its rule was excused too
-                raise _Excused(f"{self._why(found)}\nit waits for another build: {obstacle.partition(';')[0]}")
+            # Only a generated input is absent: its rule was skipped.
+            if not obstacles.absent_inputs(found, but_generated=True):
+                raise _Excused(
+                    f"{self._why(found)}\nit needs the output of a rule that was not built: {obstacle.partition(';')[0]}"
+                )
             raise self._cannot(found, obstacle)
         return False
 
@@ -203,7 +206,7 @@ class Build:
             return _Origin.FETCHED, fetched
         compiled = self._compile(found, staged)
         watch.require_no_change()
-        self._keep(compiled, staged)  # before it is qualified: new thresholds then need no compile
+        self._keep(compiled, staged)  # cache it before qualifying, so that new thresholds need no compile
         return _Origin.COMPILED, compiled
 
     def _fetch(self, found: Assessment, staged: Stage) -> Record | None:
@@ -237,11 +240,11 @@ class Build:
         return record._replace(observed=observed)
 
     def _qualified(self, found: Assessment, record: AnyRecord, staged: Stage) -> AnyRecord:
-        """The record with only receipts that hold, and with the one that is asked for."""
+        """Drop the record's invalid receipts, and make the one that is asked for."""
         faults = evidence.gather(self.declaration, record, str(staged.out), Digests()).faults
         asked = self.declaration.qualification
         if isinstance(record, Record):
-            if record is found.record:  # and not a store's build, qualified on someone else's samples
+            if record is found.record:  # a store's build may have been qualified on someone else's samples
                 asked = asked or record.qualification
             for kind in faults:
                 record = receipts.without(record, kind)
@@ -266,7 +269,7 @@ class Build:
                 raise _PassedOn(f"it needs a {gpu} GPU")
             needs = f"it needs a {gpu} GPU and this machine has none. {UNTOUCHED}"
             raise _Excused(self._why(found), f"{needs}\n{cures.elsewhere(found, gpu, self.options.scons)}")
-        if not self.venue.is_remote and self._not_ready:  # it can only look at this machine
+        if not self.venue.is_remote and self._not_ready:  # when= can only test this machine
             if has_next:
                 raise _PassedOn("its when= function says that the GPU is not there")
             raise _Excused(f"{self._why(found)}\n{self._not_ready}")
@@ -283,17 +286,17 @@ class Build:
 
     @functools.cached_property
     def _not_ready(self) -> str:
-        """Asked once, for it may wait."""
+        """Why when= says that the hardware is not ready, or "". Cached, since that function may wait."""
         return obstacles.not_ready(self.name, self.options.when) if self.options.when else ""
 
     def _keep(self, record: Record, staged: Stage) -> None:
         if record.observed and record.observed.unpinned:
-            return  # so that deleting the outputs, after a change to such a file, does compile again
-        with contextlib.suppress(OSError, Miss):  # a full cache must not cost the build
+            return  # it read files that git ignores, so a cached copy could hide a change to them
+        with contextlib.suppress(OSError, Miss):  # a full cache must not fail the build
             local_store().push(record, candidates.rule_of(self.declaration), staged.out, staged.path)
 
     def _push(self, store: Store, is_new: bool) -> None:
-        """Also what was fresh already, if the store has no whole copy. Never what was only adopted."""
+        """Upload the build, even a reused one if the store lacks a complete copy. Adopted builds are never uploaded."""
         with self._stage() as staged:
             found = self._assess()
             record = found.record

@@ -1,4 +1,4 @@
-"""Which of a store's builds of one key may stand in for a compile."""
+"""Chooses which of a store's builds of one key can be used instead of compiling."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def rule_of(declaration: Declaration) -> RuleIdentity:
 
 
 class Chooser:
-    """One for all the stores of a build: what any candidate observed tells against those that nobody watched."""
+    """Shared by all stores of a build, since files that one candidate read can rule out a candidate that lists none."""
 
     def __init__(self, found: Assessment, shares_key: bool, known: Digests) -> None:
         self.found, self.known = found, known

@@ -23,7 +23,7 @@ from prebuilt.storage import pickles
 
 class Executor(Protocol):
     def absent_gpu(self, job: Job) -> str:
-        """The GPU that the job needs, if it is known to be missing there."""
+        """The GPU that the job needs, if this executor is known to lack it."""
 
     def compile(self, job: Job, spec: Spec) -> Built:
         """Fill the stage's `out` with checked outputs."""
@@ -78,7 +78,7 @@ def _run_steps(spec: Spec, job: Job) -> Built:
 
 
 def with_misfits(built: Built, job: Job) -> Built:
-    """Says what the job did without, and records what that leaves unchecked."""
+    """Print what did not work on this tinygrad, and record the checks that were skipped."""
     for what, why in misfits.noted(job.stage.path, misfits.Aid).items():
         job.console.say(f"{job.name}: built without {what}: {why}")
     unchecked = {**built.unchecked, **job.unknown_containers, **misfits.noted(job.stage.path, misfits.Check)}

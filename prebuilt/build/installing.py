@@ -1,4 +1,4 @@
-"""A build's files on their way from the tree into a stage, and from a stage into the tree."""
+"""Copies a build's files from the tree into a stage, and installs them from there."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ def restage(found: Assessment, staged: Stage) -> AnyRecord:
 
 
 def install(declaration: Declaration, record: AnyRecord, staged: Stage, say: Callable[[str], None]) -> None:
-    """In the declared form, and in or out of git's sight as declared."""
+    """Install the staged files, chunked or whole as declared, and tell git whether to ignore them."""
     for path in list(staged.out.iterdir()):
         if path.name not in record.pinned_files:
             path.rename(staged.path / f"extra-{path.name}")  # a script's by-product

@@ -1,4 +1,4 @@
-"""From the places that the user named to the executors that run jobs there."""
+"""Turns the places in --prebuilt-on into executors."""
 
 import functools
 import re
@@ -10,12 +10,12 @@ from prebuilt.records import flags
 from prebuilt.storage.urls import redacted
 
 EMULATOR = "emulator"
-# A path in an address's query may hold a comma. There, only one that is followed by a place ends the address.
+# An address's query may hold a comma, so there a comma ends the address only if another place follows.
 _PLACE = re.compile(rf"[^,?]+(?:\?.*?(?=,\s*(?:{EMULATOR}\s*(?:,|$)|[\w+]+://)|$))?")
 
 
 class Venue:
-    """One place to build. With no address it is this machine, as it is."""
+    """One place to build. An empty address means this machine, without the emulator."""
 
     def __init__(self, address: str = "") -> None:
         self.address, self.is_remote = address, address not in ("", EMULATOR)
@@ -34,11 +34,11 @@ class Venue:
         return Local()
 
     def emulates(self, job: Job) -> bool:
-        """Then a failure here says nothing of what a device would do."""
+        """Whether the job runs on the emulator here. If so, a failure does not mean that a device would fail."""
         return self.address == EMULATOR and "QCOM" in flags.devices(job.declaration.flags)
 
     def far_obstacle(self, job: Job) -> str:
-        """Why another machine is not worth sending this job to."""
+        """Why this remote machine cannot take the job, or ""."""
         if not self.is_remote or not job.package:
             return ""
         if isinstance(gpus := self._far_gpus, PrebuiltError):
@@ -48,7 +48,7 @@ class Venue:
 
     @functools.cached_property
     def _far_gpus(self) -> set[str] | PrebuiltError:
-        """Asked once, so that a machine that is off is waited for once."""
+        """The remote machine's GPUs. Cached, so that we wait only once for a machine that is off."""
         from prebuilt.workstation.remote.executor import gpus_at
 
         try:
@@ -65,5 +65,5 @@ def venues(places: str | None) -> list[Venue]:
 
 
 def to_measure_on(places: str | None) -> Executor:
-    """The first other machine, since only a target's own figures count for a release."""
+    """The first remote place, else the emulator: only figures from the target count for a release."""
     return next((each for each in venues(places) if each.is_remote), Venue(EMULATOR)).executor

@@ -1,4 +1,4 @@
-"""What is known after a job in which a PC stood in for the Adreno GPU."""
+"""Examines the result of a job that ran on a PC in place of the Adreno GPU."""
 
 from prebuilt.errors import PrebuiltError
 from prebuilt.jobs.job import Job
@@ -18,7 +18,7 @@ class NeedsDevice(PrebuiltError):
 
 
 def checked(built: Built, job: Job) -> Built:
-    """Says where the kernels ran. Refuses outputs with a kernel that has no machine code."""
+    """Record where the kernels ran. Refuse outputs that hold a kernel with no machine code."""
     if not job.environment.stand_in:
         return built
     from prebuilt.workstation.adreno import placeholders
@@ -38,13 +38,13 @@ def checked(built: Built, job: Job) -> Built:
 
 
 def beyond_a_pc(job: Job) -> str:
-    """After a failure: the kernel that neither the emulator nor a twin could run, if that was the cause."""
+    """After a failure, name the kernel that a PC could not run, if that was the cause."""
     stuck = (run for run in adreno.noted(job.stage.path) if run.how is adreno.How.IMPOSSIBLE)
     return next((f"its kernel {run.kernel} needs a device: {run.why}" for run in stuck), "")
 
 
 def with_place(built: Built, job: Job) -> Built:
-    """With where the job's kernels ran."""
+    """Add to `built` where the job's kernels ran."""
     if not job.environment.stand_in:
         return built._replace(ran_on=RanOn.TARGET)
     ran_on, twins = adreno.summary(adreno.noted(job.stage.path))

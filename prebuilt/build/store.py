@@ -59,7 +59,7 @@ class Folder:
 
 
 class RuleIdentity(NamedTuple):
-    """What a script can know of its rule, though it is not in the key."""
+    """The parts of a rule that are not in the key, but that its script could still depend on."""
 
     folder: str  # from the root
     name: str
@@ -78,7 +78,7 @@ class _Extras(NamedTuple):
 
 
 class _Signed(NamedTuple):
-    record: str  # with its extras, as text, because these very bytes are signed
+    record: str  # kept as text, because the signature is over these exact bytes
     signature: str | None = None
 
 
@@ -88,7 +88,7 @@ class _Entry(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Where entries are kept, and how they are signed. Nothing in it is taken on trust."""
+    """Where entries are kept, and how they are signed. Everything that is fetched is checked."""
 
     backend: Backend
     name: str
@@ -102,7 +102,7 @@ class Store(NamedTuple):
         signed = [_Signed(body.decode(), signing.sign(body, self.key, signing.STORE).decode() if self.key else None)]
         for name, digest in record.pinned_files.items():
             self.backend.put(f"blobs/{digest}", outputs / name)
-        with contextlib.suppress(_Unreadable):  # then this mends it
+        with contextlib.suppress(_Unreadable):  # an unreadable entry is overwritten
             signed += [each for each in self._entry(record.recipe, scratch) if not _is_outdone(each, record, rule)]
         try:
             entry = documents.render_readable(typed.to_json(_Entry(FORMAT, signed[:_MOST_CANDIDATES])), "its entry")
@@ -114,7 +114,7 @@ class Store(NamedTuple):
     def fetch(
         self, name: str, wanted: Recipe, fits: Callable[[Candidate], bool], outputs: Path, scratch: Path
     ) -> Record | None:
-        """Fill `outputs` with a build of exactly this recipe. Whoever relies on its receipts checks them."""
+        """Fill `outputs` with a build of exactly this recipe. The caller checks its receipts."""
         if self.signers and not os.path.isfile(self.signers):
             raise UsageError(
                 f"PREBUILT_SIGNERS is {self.signers}, which does not exist", "name an allowed-signers file"
@@ -141,7 +141,7 @@ class Store(NamedTuple):
                 return [typed.parse(_Signed, document, "its entry")]
             return typed.parse(_Entry, document, "its entry").candidates[:_MOST_CANDIDATES]
         except PrebuiltError as error:
-            raise _Unreadable(error.cause) from None  # the cure is for whoever owns the file
+            raise _Unreadable(error.cause) from None  # drop the cure: only the store's owner can follow it
 
     def _trusted(self, signed: _Signed, name: str, wanted: Recipe, scratch: Path) -> Candidate:
         if self.signers and not signed.signature:
@@ -181,7 +181,10 @@ def _parse(signed: _Signed, name: str) -> Candidate:
 
 
 def _is_outdone(signed: _Signed, record: Record, rule: RuleIdentity) -> bool:
-    """By a new build of the same thing. One that nobody watched goes too: it may be of other inputs."""
+    """Whether the new build supersedes this candidate.
+
+    One that lists no observed files is always dropped, since its inputs are unknown.
+    """
     try:
         old = _parse(signed, record.name)
     except PrebuiltError:

@@ -17,7 +17,10 @@ class Watch:
         self.before = self._stamps()
 
     def _stamps(self) -> dict[str, object]:
-        """These show an edit that was undone before the compile ended. Not ctime: a hard link changes that."""
+        """The inputs' stamps, which reveal even an edit that was undone.
+
+        ctime is left out, since a new hard link changes it.
+        """
         declaration = self.found.declaration
         paths = {name: declaration.path(name) for name in recipe.inputs(self.found.facts.recipe)}
         if self.found.package:

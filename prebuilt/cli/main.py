@@ -24,7 +24,7 @@ COMMANDS = {
     "merge": "git merge driver for prebuilt_check.json",
     "doctor": "say what this machine can build",
 }
-# By name, so that verify and merge work without the packages that compile.
+# Imported by name, so that verify and merge work without the packages that compile.
 _MODULES = {
     **{name: f"cli.{name}" for name in ("verify", "store", "merge")},
     "init": "workstation.init",
@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
     if not arguments or arguments[0] not in COMMANDS:
         _overview().parse_args(arguments or ["--help"])
     name = arguments[0]
-    command = importlib.import_module(module_of(name))  # only this one: start-up is most of a verify
+    command = importlib.import_module(module_of(name))  # import only this one, since start-up is most of verify's time
     parser = argparse.ArgumentParser(
         prog=f"prebuilt {name}",
         description=command.__doc__,

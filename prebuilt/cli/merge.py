@@ -66,7 +66,8 @@ def _parse(data: bytes, place: str) -> Json:
 
 def _merge(sides: list[Json], destination: str) -> list[str]:
     """Returns the names of the records that both branches changed."""
-    shares_listings = any(listings.TABLE in side for side in sides)  # format 1 stays so until a build writes
+    # A format 1 file stays in format 1 until a build rewrites it.
+    shares_listings = any(listings.TABLE in side for side in sides)
     base, ours, theirs = map(listings.expanded, sides) if shares_listings else sides
     merged, conflicts = {}, []
     for name in sorted(base.keys() | ours.keys() | theirs.keys()):
@@ -81,7 +82,7 @@ def _merge(sides: list[Json], destination: str) -> list[str]:
 
 
 def _build(entry: object) -> object:
-    """Records with one seal are of the same build, whatever machine wrote them."""
+    """What identifies the build in an entry, without the details of the machine that made it."""
     ours = entry.get("prebuilt") if isinstance(entry, dict) else None
     return (
         [ours.get(part) for part in ("seal", "receipts", "observed")]

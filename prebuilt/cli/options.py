@@ -31,7 +31,7 @@ def positive(text: str) -> float:
 
 
 def numbers(given: list[str], separator: str, count: int | None, example: str) -> dict[str, list[float]]:
-    """Values like NAME=1:2, by name."""
+    """Parse values such as NAME=1:2 into lists of numbers, by name."""
     found = {}
     for text in given:
         name, _, values = text.rpartition("=")

@@ -1,4 +1,4 @@
-"""From a path on the command line to the one model that it means."""
+"""Finds the one model that a path on the command line means."""
 
 import contextlib
 import os
@@ -30,7 +30,8 @@ def baseline_of(path: str, candidate: Record, tinygrad: str | None) -> Iterator[
         is_shipped = archive.is_archive(path) or is_release(folder)
         found = contents.check(folder, members, None, tinygrad).assessments if is_shipped else _in_tree(path, tinygrad)
         same_target = [each for each in found if each.record and each.record.target == candidate.target]
-        if isinstance(kinds.spec_of(candidate.recipe), ModelSpec):  # its trial reads a metadata pickle
+        # A model's trial needs a metadata pickle, which only models have.
+        if isinstance(kinds.spec_of(candidate.recipe), ModelSpec):
             same_target = list(filter(_is_model, same_target))
         namesakes = [each for each in same_target if set(each.declaration.outputs) & set(candidate.outputs)]
         chosen = _only(namesakes or same_target, path, f" for {candidate.target}")
@@ -69,7 +70,7 @@ def _runs_models(found: Assessment) -> bool:
 
 
 def _only(assessments: list[Assessment], path: str, qualifier: str = "") -> Assessment:
-    """A command is meant only where there is no PrebuiltModel."""
+    """The only model among the builds. A PrebuiltCommand counts only if there is no PrebuiltModel."""
     found = list(filter(_is_model, assessments)) or list(filter(_runs_models, assessments))
     if not found:
         raise UsageError(f"{path} holds no recorded model{qualifier}", "build it first, or name another path")

@@ -84,7 +84,7 @@ def _markdown(found: list[Difference]) -> Iterator[str]:
 
 
 def _code(text: str) -> str:
-    """In a code span nothing is markup, a link or a mention."""
+    """Put the text in a Markdown code span, so that it cannot act as markup, a link or a mention."""
     fence = "`" + max(re.findall("`+", text), key=len, default="")
     return f"{fence} {text} {fence}" if text else ""
 
@@ -100,7 +100,7 @@ def _tally(found: list[Difference]) -> str:
 
 def _rows(difference: Difference) -> Iterator[_Row]:
     for part, group in itertools.groupby(difference.changes, lambda change: change.part):
-        # Of a record that came or went, every digest differs, and so says nothing.
+        # Skip the digests of a record that was added or removed, since all of them differ.
         if difference.status is Status.CHANGED or part not in _DIGESTS:
             rows = list(map(_row, group))
             yield from rows[:_ROWS_OF_A_PART]

@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe_device() -> None:
-    """Nothing that identifies the device or its owner."""
+    """Print the device's model and system, but nothing that identifies it or its owner."""
     for label, path in (("device", "/sys/firmware/devicetree/base/model"), ("AGNOS", "/VERSION")):
         _row(label, Path(path).read_text(errors="replace").strip("\0\n") if os.path.exists(path) else "unknown")
     _row("kernel", platform.release())

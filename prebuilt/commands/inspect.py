@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _refuse_other_files(path: str) -> None:
-    """A broken .pkl file is left to the load check, whose cure is another compile."""
+    """Refuse a file that is not a pickle. A broken .pkl file is left to the load check, which gives better advice."""
     folder, name = os.path.split(path)
     if name.endswith(".pkl"):
         return

@@ -1,4 +1,4 @@
-"""Make a release of every build under PATH: a .tar.gz, or a folder. Anything unfit refuses the whole."""
+"""Make a release of every build under PATH: a .tar.gz, or a folder. If any build is unfit, nothing is made."""
 
 import argparse
 import os

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         found = assess(declaration, Snapshot(Digests()), runs_here=True)
         record, executor = _usable(found), to_measure_on(arguments.on)
         made_from = record.recipe if isinstance(record, Record) else found.facts.recipe
-        # A command may run again, and the shell's PYTHONPATH has to stand in for the SConscript's.
+        # The command may be run again, and with no SConscript it takes PYTHONPATH from this shell.
         invocation = Invocation(os.environ) if isinstance(kinds.spec_of(made_from), CommandSpec) else Invocation()
         job = Job(declaration, made_from, found.package, staged, console, invocation)
         if gpu := executor.absent_gpu(job):
@@ -66,7 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
             console.finished(declaration.label)
         disagrees = receipt.kind is ReceiptKind.AGREEMENT and agreement.faults(receipt.comparison)
         if _would_replace_better(receipt, found):
-            console.say(f"{declaration.label} keeps its {receipt.kind} receipt, which says more than this run")
+            console.say(
+                f"{declaration.label} keeps its {receipt.kind} receipt, which is stronger evidence than this run"
+            )
         elif not disagrees:
             staged.install(trial.stage(receipt, staged.out), console.say)
     if arguments.report:
@@ -77,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _asked(arguments: argparse.Namespace, found: Assessment) -> Qualification:
-    """What the record was last qualified for, with the options laid over it."""
+    """The record's last qualification, with the command line's options overriding it."""
     samples, thresholds = found.declaration.qualification or Qualification("")
     if arguments.samples:
         samples = name_in_tree(found.declaration.root, arguments.samples)
@@ -94,7 +96,7 @@ def _measure(arguments: argparse.Namespace, trial: Trial) -> tuple[Receipt, list
 
 
 def _would_replace_better(receipt: Receipt, found: Assessment) -> bool:
-    """A rehearsal does not replace a real pilot, nor the emulator's agreement the target's."""
+    """Whether the recorded receipt is stronger: a real pilot against a rehearsal, or the target against the emulator."""
     gathered = evidence.gather(found.declaration, found.record, found.declaration.folder, Digests())
     if not (held := gathered.summaries.get(receipt.kind)) or receipt.kind in gathered.faults:
         return False
@@ -119,7 +121,7 @@ def _show(label: str, receipt: Receipt) -> int:
 
 
 def _usable(found: Assessment) -> AnyRecord:
-    """A pickle is code: it runs only if its digests pass."""
+    """The build's record, if its files verify. Loading a pickle runs code, so we check before we load."""
     if not found.record or not (found.verdict.ok or found.verdict.state is verdict.State.UNQUALIFIED):
         raise PrebuiltError(f"{found.declaration.label} is {found.verdict.summary()}", cures.cure(found))
     return found.record

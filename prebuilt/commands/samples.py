@@ -118,7 +118,7 @@ def _reference(model: str, folder: Path) -> Reference:
 def _verify(arguments: argparse.Namespace) -> int:
     report = Path(arguments.set, sample_manifest.REPORT)
     if report.is_file():
-        report.unlink()  # it must not outlive a failure
+        report.unlink()  # an old report must not remain if this check fails
     found = samples.SampleSet(arguments.set)
     if arguments.parent and found.manifest.parent != samples.SampleSet(arguments.parent).digest:
         raise PrebuiltError(f"{arguments.set} was not derived from {arguments.parent} as it is now", "derive it again")

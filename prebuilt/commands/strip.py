@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     tree = assess_tree([arguments.path], Digests(), settle=not arguments.dry_run)
     selected.refuse_local(tree.assessments)
     wanted = strip.for_devices(tree.assessments, arguments.only)
-    # An old record is never dropped: the gate refuses it.
+    # An old record is not dropped, so that the gate sees it and refuses it.
     dropped = [each for each in tree.assessments if each not in wanted and isinstance(each.record, Record)]
     kept = [each for each in tree.assessments if each not in dropped]
     gate.require(arguments.path, tree._replace(assessments=kept), required, arguments.scons_arg)

@@ -12,26 +12,26 @@ from typing import NamedTuple
 
 LOG = "events"  # in the stage
 END = "\x1e"
-PYTHON = re.compile(r"(.*/)?(python|pypy)[0-9.]*")  # a program that reports for itself
+PYTHON = re.compile(r"(.*/)?(python|pypy)[0-9.]*")  # programs that log their own reads, through our hooks
 
 
 class Kind(enum.StrEnum):
-    # The first field of these is a name in the tree, as it was spelled: through links, and with any "..".
+    # In this group the first field is a path in the tree, as it was spelled: links and ".." are not resolved.
     READ = "read"  # then the file's state
-    NAMED = "named"  # the same, by a word of the shell, which may as well name an output
-    FOUND = "found"  # it is there, and no more was asked
+    NAMED = "named"  # like READ, but only a word in a shell command, so it may be an output
+    FOUND = "found"  # only its existence was checked
     MISSED = "missed"
-    NO_MODULE = "no module"  # where an import would have found one
+    NO_MODULE = "no module"  # a path where an import looked for a module, and found none
     LISTED = "listed"  # a folder and a pattern; then the names that `globs.names` gives
     WROTE = "wrote"
-    SOUGHT = "sought"  # by an import or a mere word, so its absence decides nothing
+    SOUGHT = "sought"  # a path that an import or a shell word may have meant; its absence is not recorded
 
     RAN = "ran"  # the working folder, then the arguments of a program
     UNSEEN = "unseen"  # a program or a construct whose reads are not known
     STARTED = "started"  # the arguments of a Python that has our hooks
-    UNSET = "unset"  # a variable that was asked for
-    TINYGRAD = "tinygrad"  # the folder of one that was imported
-    DEVICE = "device"  # one that tinygrad opened, with its renderer; then the one that DEV named
+    UNSET = "unset"  # an environment variable that was read, and is not set
+    TINYGRAD = "tinygrad"  # the folder that tinygrad was imported from
+    DEVICE = "device"  # a device that tinygrad opened, with its renderer; then the device that DEV named
 
 
 class Event(NamedTuple):
@@ -40,7 +40,7 @@ class Event(NamedTuple):
 
 
 def append(log: str, kind: Kind, *fields: str) -> None:
-    with io.FileIO(log, "ab") as file:  # `open` is gone by the time that Python ends
+    with io.FileIO(log, "ab") as file:  # the builtin `open` may be gone during Python's shutdown
         file.write(os.fsencode("\0".join([kind, *fields, END, ""])))
 
 
@@ -59,18 +59,18 @@ def stamp(status: os.stat_result) -> str:
 
 
 def state(status: os.stat_result) -> tuple[str, str]:
-    """Its stamp, and a time that tells whether it is new: a copy may have the original's mtime."""
+    """A file's stamp and ctime. The ctime shows whether it is new, since a copy may keep the original's mtime."""
     return stamp(status), str(status.st_ctime_ns)
 
 
 def name_under(root: str, path: str) -> str | None:
-    """What an absolute path is called from the tree's real root, if it leads into the tree."""
+    """An absolute path's name relative to the tree's real root, or None if it is outside the tree."""
     inside = root.rstrip(os.sep) + os.sep
     if (path + os.sep).startswith(inside):
         return path[len(inside) :] or os.curdir
     if not (os.path.realpath(path) + os.sep).startswith(inside):
         return None
-    parts = path.split(os.sep)  # by way of a link to the tree: links further on are the tree's own, and stay
+    parts = path.split(os.sep)  # it enters the tree through a link: resolve that one, and keep any inside the tree
     entries = ((os.path.realpath(os.sep.join(parts[:count])), parts[count:]) for count in range(2, len(parts) + 1))
     return next(
         name_under(root, os.path.join(real, *rest)) for real, rest in entries if (real + os.sep).startswith(inside)

@@ -1,4 +1,4 @@
-"""What git is told in a folder of committed builds. There it outranks the fork's own rules, and moves with them."""
+"""Git's settings for a folder of committed builds. Kept in that folder, they override the fork's and move with it."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ TEXTS = {
 
 
 def add(folder: str) -> None:
-    """Once something is recorded there. A file that is there already stays as it is."""
+    """Write the files if the folder has a check file. Existing ones are left alone."""
     if os.path.exists(os.path.join(folder, check_file.NAME)) and os.access(folder, os.W_OK):
         for name, text in TEXTS.items():
             if not os.path.lexists(path := Path(folder, name)):
@@ -20,7 +20,7 @@ def add(folder: str) -> None:
 
 
 def remove(folder: str) -> None:
-    """Unless they were edited."""
+    """Delete the files, unless the user has edited them."""
     for name, text in TEXTS.items():
         if (path := Path(folder, name)).is_file() and path.read_text(errors="replace") == text:
             path.unlink()

@@ -1,4 +1,4 @@
-"""Keeps the committed files from a command that writes at their paths.
+"""Protects the committed files from a command that writes at their paths.
 
 They are backed up in the stage while it runs. Afterwards, or after a crash, they are put back over what the command
 wrote, and never over what git or a person put there.
@@ -16,9 +16,9 @@ from prebuilt.records import check_file
 from prebuilt.storage import digests, durable, files, pickles
 from prebuilt.storage.replaced import digest_of, save_copy
 
-ENDED = "ended"  # made as the command ends, even if we were killed
+ENDED = "ended"  # a file made when the command ends, even if scons was killed
 JOURNAL = "journal.json"  # written just before the command starts
-_KILL_NS = 50_000_000  # a command may write for this long after that
+_KILL_NS = 50_000_000  # a killed command may go on writing for this long after ENDED is made
 
 
 class Guard:
@@ -30,8 +30,11 @@ class Guard:
         return [Path(path) for name in self.outputs for path in files.forms(self.folder / name)]
 
     def back_up(self) -> None:
-        """In place, the files stay until `set_aside`, which needs a journal first."""
-        shutil.rmtree(self.backup, ignore_errors=True)  # of an earlier run of the command, which is settled
+        """Copy the old files.
+
+        An in-place command's are only flushed: `set_aside` moves them once there is a journal.
+        """
+        shutil.rmtree(self.backup, ignore_errors=True)  # left by an earlier run of the command, and no longer needed
         (self.stage / ENDED).unlink(missing_ok=True)
         self.backup.mkdir()
         for path in self.old_files():
@@ -49,7 +52,10 @@ class Guard:
     def settle(
         self, before: dict[str, str | None], same_record: bool, strays: list[str], say: Callable[[str], None]
     ) -> None:
-        """`strays` are outputs that a finished command did not stage, so that it most likely wrote them here."""
+        """Put back the files that the command overwrote.
+
+        `strays` are outputs that a finished command left out of the stage, and so most likely wrote in the tree.
+        """
         reported = events.read(self.stage / events.LOG)
         for name in self.outputs:
             old = {form: digest for form, digest in before.items() if digest and files.whole_name(form) == name}
@@ -90,7 +96,7 @@ class Guard:
         if not (self.stage / ENDED).exists():
             return False
         began, changed, ended = (each.stat().st_ctime_ns for each in (self.stage / JOURNAL, path, self.stage / ENDED))
-        # A time before its beginning is a later one too, from a clock that has since been put back.
+        # A change dated before the start also came after the end: the clock has since been put back.
         return began <= ended and not began <= changed <= ended + _KILL_NS
 
     def _is_recorded(self, path: Path) -> bool:
@@ -119,7 +125,7 @@ class Guard:
 
 
 def _is_broken(path: Path) -> bool:
-    """Nobody puts half a pickle in a tree on purpose."""
+    """Whether the file is empty or a truncated pickle, which nobody would have put in the tree on purpose."""
     try:
         with path.open("rb") as file:
             if path.suffix == ".pkl":

@@ -18,7 +18,7 @@ def moved(record: Record, source: str, destination: str) -> Record:
 
 
 def move(record: Record, source: str, destination: str, console: Console) -> None:
-    """It is installed there before it is removed here, so a crash leaves two copies and never none."""
+    """Install the build in `destination` before removing it from `source`, so a crash leaves two copies, not none."""
     with stage.held(destination, record.name, console.pause) as staged:
         for name in record.pinned_files:
             for form in files.forms(os.path.join(source, name)):
@@ -30,19 +30,19 @@ def move(record: Record, source: str, destination: str, console: Console) -> Non
 
 
 def move_folder(source: str, destination: str) -> None:
-    """All of a selected build's folder, in one step, and then what its selection leaves behind."""
+    """Rename a selected build's whole folder, then remove the links and .gitignore lines that referred to it."""
     stage.sweep(source)
     outputs = [name for record in check_file.in_folder(source).records() for name in record.outputs]
     os.makedirs(destination, exist_ok=True)
     os.rename(source, destination)
     links.remove(parent := os.path.dirname(source), outputs)
     gitignore.let_in(parent, outputs)
-    with contextlib.suppress(OSError):  # something else is in it
+    with contextlib.suppress(OSError):  # the folder is not empty
         os.removedirs(parent)
 
 
 def discard(record: Record, folder: str, selected_in: str, console: Console, kept: Collection[str] = ()) -> None:
-    """Removes it, and the links that lead to it."""
+    """Remove the build, and the links that lead to it."""
     linked = links.present(selected_in, record.outputs.keys() - set(kept))
     home = os.path.relpath(folder, selected_in or folder)
     if names := {files.whole_name(name) for name, target in linked.items() if os.path.dirname(target or "") == home}:
@@ -52,7 +52,7 @@ def discard(record: Record, folder: str, selected_in: str, console: Console, kep
 
 
 def remove(record: AnyRecord, folder: str, console: Console, kept: Collection[str] = ()) -> None:
-    """Copies of its files stay in the cache. Those `kept` are now another record's."""
+    """Remove the build, saving copies in the cache. Files in `kept` stay, since another record now owns them."""
     with stage.held(folder, record.name, console.pause) as staged:
         staged.remove(kept)
     if is_last := not os.path.exists(os.path.join(folder, check_file.NAME)):
@@ -60,5 +60,5 @@ def remove(record: AnyRecord, folder: str, console: Console, kept: Collection[st
     if isinstance(record, Record) and record.layout.placement.local:
         names = [name for name in record.pinned_files if name not in kept]
         gitignore.let_in(folder, [*names, check_file.NAME] if is_last else names)
-    with contextlib.suppress(OSError):  # something else is in it
+    with contextlib.suppress(OSError):  # the folder is not empty
         os.rmdir(folder)

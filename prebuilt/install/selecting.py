@@ -17,12 +17,12 @@ from prebuilt.storage import durable, files, gitignore, links, pickles, replaced
 class LinkPlan(NamedTuple):
     folder: str
     outputs: list[str]  # of all the builds, chosen or not
-    links: dict[str, str]  # where each is to lead
+    links: dict[str, str]  # the target of each link
     records: list[AnyRecord]  # of all the builds
 
 
 def bring_home(declaration: Declaration, console: Console) -> bool:
-    """A build that was committed where the daemons look, before it had a folder of its own, moves to that."""
+    """Move a build that was committed where the daemons look into its own folder. Returns whether it moved."""
     assert declaration.placement
     folder = declaration.path(declaration.placement.selected_in)
     record = check_file.in_folder(folder).get(declaration.name)
@@ -58,7 +58,7 @@ def apply(plan: LinkPlan, console: Console, is_frozen: bool, may_replace: bool) 
 
 
 def _refuse_to_displace(plan: LinkPlan, recorded: list[AnyRecord], real: set[str]) -> None:
-    """What is committed there, or was made for another machine, may be somebody's only copy."""
+    """Refuse to put a link over a recorded file, or a pickle for another device: it may be the only copy."""
     for record in recorded:
         is_strips = isinstance(record, Record) and record.layout.placement.selected_in
         if not is_strips and all(record.outputs != each.outputs for each in plan.records):
@@ -87,7 +87,10 @@ def _is_whole(path: str) -> bool:
 
 
 def _relink(plan: LinkPlan, linked: set[str], console: Console) -> None:
-    """All the old go before any new comes, and a manifest comes last: a crash leaves files missing, never mixed."""
+    """Remove all old links before adding any, and add a manifest last.
+
+    A crash then leaves files missing, but never chunks of two builds.
+    """
     links.remove(plan.folder, plan.outputs)
     for name in sorted(links.present(plan.folder, linked), key=lambda name: not name.endswith(files.MANIFEST)):
         path = Path(plan.folder, name)

@@ -31,9 +31,9 @@ class _Journal(NamedTuple):
     before: Contents
     previous: Json | None  # the check file's entry when this began
     after: Contents | None = None  # None while a command runs, before there is anything to install
-    entry: Json | None = None  # None, with `after`, takes the record out
+    entry: Json | None = None  # the new record; None while `after` is set means that it is removed
     in_place: bool = True
-    root: str = os.curdir  # of the tree, from the outputs' folder
+    root: str = os.curdir  # the tree's root, relative to the outputs' folder
 
 
 class Stage:
@@ -45,7 +45,7 @@ class Stage:
         self._next_check_file = self.path / "next.json"
 
     def install(self, record: AnyRecord, say: Callable[[str], None]) -> None:
-        """Put the files of `out` in place of every form of the same files, and merge the record."""
+        """Move the files of `out` into the folder, replacing whole or chunked versions, and write the record."""
         staged = sorted(os.listdir(self.out))
         for name in staged:
             durable.flush(self.out / name)
@@ -64,7 +64,7 @@ class Stage:
             self._rename(after)
 
     def remove(self, kept: Collection[str] = ()) -> None:
-        """Take the record out of the check file, and its files, but for those `kept`, out of the folder."""
+        """Remove the record from the check file, and delete its files except those in `kept`."""
         with durable.locked(self.folder):
             checks = check_file.in_folder(self.folder)
             if not (record := checks.get(self.name)):
@@ -78,7 +78,7 @@ class Stage:
             self._rename(dict.fromkeys(before))
 
     def _write_next(self, checks: check_file.CheckFile, record: AnyRecord | None) -> None:
-        """Empty for no check file at all."""
+        """Write the next check file into the stage. An empty one means that the check file is to be deleted."""
         if record:
             durable.write(self._next_check_file, checks.with_record(record))
         else:
@@ -92,7 +92,10 @@ class Stage:
         previous: AnyRecord | None,
         say: Callable[[str], None],
     ) -> None:
-        """Every file is saved, in case it was never committed. Only one that we did not build is news."""
+        """Save a copy of each replaced file, in case it was never committed.
+
+        Mention only those that we did not build.
+        """
         built = previous.outputs if isinstance(previous, Record) and not previous.built.adopted else {}
         receipts = previous.pinned_files.keys() - previous.outputs.keys() if previous else set()
         for name, digest in before.items():
@@ -108,7 +111,7 @@ class Stage:
 
     def _rename(self, after: Contents) -> None:
         for name, digest in sorted(after.items(), key=lambda item: item[1] is None):
-            with contextlib.suppress(FileNotFoundError):  # done before a crash
+            with contextlib.suppress(FileNotFoundError):  # already done, before a crash
                 if digest:
                     os.replace(self.out / name, self.folder / name)
                 else:
@@ -123,7 +126,10 @@ class Stage:
 
     @contextlib.contextmanager
     def guarding(self, outputs: list[str], in_place: bool, root: str, say: Callable[[str], None]) -> Iterator[None]:
-        """While a command runs. With `in_place` the old files make way, and what it writes at their paths is staged."""
+        """Protect the committed outputs while a command runs.
+
+        With `in_place` they are moved aside, and what the command writes at their paths goes into the stage.
+        """
         guard = Guard(self.path, self.name, outputs, in_place, root)
         guard.back_up()
         before: Contents = dict.fromkeys(outputs) | {path.name: digest_of(path) for path in guard.old_files()}
@@ -135,12 +141,14 @@ class Stage:
             guard.set_aside()
             yield
             if in_place and not self._has_same_record(journal):
-                raise PrebuiltError("its record changed during the compile, as in a checkout", "run scons again")
+                raise PrebuiltError(
+                    "its record changed during the compile, perhaps by a git checkout", "run scons again"
+                )
             for written in guard.old_files() if in_place else ():
                 os.replace(written, self.out / written.name)
             strays = [name for name in outputs if not files.forms(self.out / name)]
             if in_place and not strays:
-                tell = _say_nothing  # the old files come back only until the new ones have been checked
+                tell = _say_nothing  # say nothing: the old files return only until the new ones are checked
         finally:
             guard.settle(before, self._has_same_record(journal), strays, tell)
             os.unlink(self._journal)
@@ -205,7 +213,7 @@ def _say_nothing(text: str) -> None:
 
 @contextlib.contextmanager
 def held(folder: files.StrPath, name: str, pause: Callable[[], None]) -> Iterator[Stage]:
-    """An empty stage, once no other build of this record runs. `pause` is called while one does."""
+    """Lock and yield an empty stage. Calls `pause` while another build of this record holds the lock."""
     stage = Stage(folder, name)
     while True:
         os.makedirs(folder, exist_ok=True)
@@ -224,7 +232,7 @@ def held(folder: files.StrPath, name: str, pause: Callable[[], None]) -> Iterato
 
 
 def sweep(folder: files.StrPath) -> None:
-    """Settle and remove the stages of builds that died."""
+    """Finish or undo the work of builds that died, and remove their stages."""
     if not os.access(folder, os.W_OK):
         return
     for entry in os.listdir(folder):

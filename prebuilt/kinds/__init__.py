@@ -17,17 +17,17 @@ class Spec(Protocol):
 
     @property
     def is_shipped(self) -> bool:
-        """False for a step on the way, such as an ONNX file, which a release leaves out."""
+        """False for an intermediate file, such as a generated ONNX model, which a release leaves out."""
 
     def to_recipe(self) -> Recipe:
         """The outputs, and the parts that this kind owns."""
 
     def upgraded(self) -> Spec:
-        """With the present versions of this plugin's own tools."""
+        """The same spec, with the current versions of the built-in tools."""
 
 
 class Pinned(NamedTuple):
-    """Files with a recipe that says nothing of how to make them."""
+    """The spec of files that were adopted with no source, so that we cannot make them again."""
 
     outputs: list[str]
     is_shipped: bool = True

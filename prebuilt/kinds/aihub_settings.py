@@ -37,7 +37,7 @@ class Target(NamedTuple):
     device: Device | None = None
     options: Mapping[str, str] = {}  # by kind of job
     job_names: Mapping[str, str] = {}
-    model_id: str = ""  # of a model that is already there, as the first step's input
+    model_id: str = ""  # a model already on AI Hub, to use as the first step's input
 
 
 class Plan(NamedTuple):
@@ -46,4 +46,4 @@ class Plan(NamedTuple):
     timeout: float = 3600  # seconds for each job
     python: str | None = None  # the interpreter that has the SDK
     first: Step = Step.QUANTIZE  # earlier steps must have been submitted before
-    again: bool = False  # do not pick up jobs that have finished
+    again: bool = False  # submit new jobs instead of reusing finished ones

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prebuilt.records import recipe
 from prebuilt.records.recipe import Recipe
 
-REPLAYED = "replay"  # among a record's checks
+REPLAYED = "replay"  # its name in a record's list of checks
 
 
 class CommandSpec(NamedTuple):

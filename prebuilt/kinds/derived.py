@@ -1,4 +1,4 @@
-"""What the kinds share that make one model from another and hold it to the original: INT8 and AI Hub."""
+"""Shared by INT8 and AI Hub builds, which both make one model from another and compare the two."""
 
 import os
 from collections.abc import Mapping
@@ -62,6 +62,6 @@ class Derived(NamedTuple):
     sampling: Sampling
 
     def declaration(self, root: str, folder: str) -> Declaration:
-        """All but the ONNX file, whose name depends on whether it is generated."""
+        """The declaration without its ONNX file, whose name depends on whether that is generated."""
         named = dict.fromkeys(filter(None, (self.sampling.calibration, self.sampling.samples)), Role.SAMPLES)
         return Declaration(self.name, root, os.path.realpath(folder), self.spec.to_recipe(), named, chunked=())

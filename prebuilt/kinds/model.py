@@ -10,7 +10,7 @@ from prebuilt.records import recipe
 from prebuilt.records.recipe import Recipe
 from prebuilt.storage import documents
 
-# Raise one when its output changes. Upgrading the plugin must not otherwise make pickles stale.
+# Raise a version only when that tool's output changes, since it makes users' pickles stale.
 COMPILER_VERSION = 1
 EXTRACTOR_VERSION = 1
 

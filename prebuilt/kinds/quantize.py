@@ -1,4 +1,4 @@
-"""PrebuiltQuantize: a static INT8 QDQ model, made here by onnxruntime and held to the float one."""
+"""PrebuiltQuantize: a static INT8 QDQ model, made locally by onnxruntime and compared with the float one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""For the daemons: pickle.load, after the checks that a release can still make."""
+"""pickle.load for the daemons, after the checks that need no source files."""
 
 import contextlib
 import io
@@ -30,7 +30,7 @@ def load(path: files.StrPath, device: str | None = None) -> object:
         if isinstance(record, LegacyRecord):
             warnings.warn(f"{found} has an old record, so tinygrad was not checked; run prebuilt adopt", stacklevel=3)
         try:
-            # A block goes on the pickle's own device, which a command need not have named.
+            # Weights stored as a block go on the pickle's device. A command's record may not name it, so ask the file.
             target = record.target or (pickles.survey(file) if pickles.opcodes_length(file) else "")
             return jits.ready_to_run(unpickling.Loader(file, target.partition(":")[0]).load())
         except FileChanged:
@@ -62,7 +62,7 @@ def _as_integrity_error(path: files.StrPath) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _checked(path: str, device: str | None) -> Iterator[tuple[_Build, BinaryIO]]:
-    """The bytes that were hashed are the bytes that get unpickled."""
+    """Yield the build and an open file that gives only the bytes whose digest was checked."""
     from concurrent.futures import ThreadPoolExecutor
 
     first = _build_at(path)
@@ -118,7 +118,7 @@ def _choose(path: str, first: _Build | None, target: str) -> _Build:
 
 
 def _suits(record: AnyRecord, target: str) -> bool:
-    """With no target chosen, any that this machine can run."""
+    """Whether the build is for `target` or, with no target, for any device that this machine has."""
     if target or not record.target:
         return record.target in ("", target)
     is_here = flags.has_own_driver(_built_with(record)) or machine.has_gpu(record.target.partition(":")[0])
@@ -126,7 +126,7 @@ def _suits(record: AnyRecord, target: str) -> bool:
 
 
 def _set_aside(path: str, record: AnyRecord) -> str | None:
-    """Where the recorded file lies while a command writes at its path, or after one was killed."""
+    """The backup of the recorded file, which exists while a command writes at its path or after one was killed."""
     folder, name = os.path.split(path)
     kept = os.path.join(folder, STAGE_PREFIX + record.name, BACKUP, name)
     return kept if files.exists(kept) and digests.of_bytes(files.parts(kept)) == record.outputs[name] else None
@@ -145,7 +145,7 @@ def _parts(path: str) -> list[str]:
 
 
 def _provide_clang() -> None:
-    """tinygrad 0.14 needs one to open the CPU. A build that took the wheel's has left none on PATH."""
+    """Point CC at the ziglang wheel's clang if there is no other. tinygrad 0.14 needs clang to open the CPU."""
     if "CC" not in os.environ and not shutil.which("clang"):
         from prebuilt.loading import toolchain
 
@@ -168,7 +168,7 @@ def _actual(expected: str, selected: str, is_argument: bool) -> str:
     named = flags.device_and_renderer({"DEV": selected or device})
     if named.partition(":")[0] != device:
         return named
-    # Only on these two does a default always mean the same renderer.
+    # Only on the CPU and QCOM is the default renderer the same on every machine.
     if device not in ("CPU", "QCOM"):
         return expected if device in (named, expected) else named
     if is_argument:
@@ -181,7 +181,7 @@ def _require_device(path: str, record: AnyRecord, selected: str, is_argument: bo
     try:
         actual = _actual(expected, selected, is_argument)
     except Misfit:
-        actual = expected  # the device is the right one, and this tinygrad does not tell its renderer
+        actual = expected  # the device is right, and we cannot ask this tinygrad for its renderer
     except Exception as error:
         raise IntegrityError(path, "its device does not open; run prebuilt doctor", expected, repr(error)) from error
     if actual != expected:

@@ -1,4 +1,4 @@
-"""Finds the JITs in what a pickle held."""
+"""Finds the JITs in an unpickled value."""
 
 import functools
 import gc
@@ -11,7 +11,7 @@ from prebuilt.internals import jits
 
 
 def jit_class() -> Any:
-    """The name TinyJit is a class's in some tinygrads, and a function's in others."""
+    """The class of JITs. In some tinygrads `TinyJit` is that class, and in others a function that returns one."""
     from tinygrad import TinyJit
 
     return TinyJit if isinstance(TinyJit, type) else _class_made_by(TinyJit)
@@ -23,8 +23,8 @@ def _class_made_by(maker: Any) -> type:
 
 
 def find(value: object) -> dict[str, Any]:
-    """Each JIT by its place, such as `['run'].left`. One with no such name is counted: ` (JIT 2)`."""
-    if not hasattr(sys.modules.get("tinygrad"), "TinyJit"):  # loading one would have imported it
+    """Each JIT by its path in the value, such as `['run'].left`. One with no path gets a number: ` (JIT 2)`."""
+    if not hasattr(sys.modules.get("tinygrad"), "TinyJit"):  # unpickling a JIT would have imported tinygrad
         return {}
     found = list(_places(value, "", set()))
     named = {place: jit for place, jit in found if place is not None}

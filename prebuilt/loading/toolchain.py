@@ -1,4 +1,4 @@
-"""The engines that a compile needs besides tinygrad."""
+"""Finds the compilers and libraries that tinygrad needs."""
 
 import importlib.metadata
 import importlib.util
@@ -34,7 +34,7 @@ def wheel_clang(cache: str) -> str | None:
 
 
 def _zig_wrapper(zig: str, cache: str) -> str:
-    """tinygrad takes CC as one word, and zig wants two."""
+    """A script that runs `zig clang`, because tinygrad takes CC as a single word."""
     return script("clang", f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n', cache)
 
 
@@ -45,7 +45,8 @@ def script(name: str, text: str, cache: str) -> str:
     if not os.access(path, os.X_OK) or digests.of_bytes([path]) != digests.sha256(data):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with files.replacing(path, racing=True) as partial:
-            # Written by a child: had we the file open while another thread forked, it would be "text file busy".
+            # A child process writes it. If another thread forked while we had it open, running it would fail with "text
+            # file busy".
             subprocess.run(["/bin/sh", "-c", 'command -p cat > "$0"', partial], input=data, check=True)
             os.chmod(partial, 0o755)
     return path

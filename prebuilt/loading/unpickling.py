@@ -16,7 +16,7 @@ _COPY_BYTES = 4 << 20
 
 
 class Loader(pickle.Unpickler):
-    """`device` holds the block of the late-2026 container. Without one, tinygrad's default does."""
+    """If the container stores its weights as one block, that goes on `device`, or else on tinygrad's default."""
 
     def __init__(self, file: BinaryIO, device: str = "") -> None:
         self._file, self._device = file, device
@@ -67,7 +67,7 @@ class SeparatingLoader(Loader):
 
 
 class DevicelessLoader(Loader):
-    """Makes every object on this tinygrad, but gives no buffer memory and no kernel to a driver."""
+    """Builds every object on this tinygrad, but allocates no buffers and gives no kernel to a driver."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -86,7 +86,10 @@ class DevicelessLoader(Loader):
 
 
 def _out_of_band(file: BinaryIO, data_start: int) -> Iterator[pickle.PickleBuffer]:
-    """Not a method: the cycle would keep the file's bytes alive in a daemon, which turns the collector off."""
+    """Yield the out-of-band buffers.
+
+    As a method this would form a reference cycle, and the daemons disable the garbage collector.
+    """
     for start, size in pickles.buffer_spans(file, data_start):
         file.seek(start)
         file.readinto(buffer := bytearray(size))  # type: ignore[attr-defined]

@@ -26,7 +26,7 @@ class VerifiedFile(io.RawIOBase):
         self.digest = self._states[-1].hexdigest()
 
     def _state_after(self, index: int) -> "hashlib._Hash":
-        """Leaves that block in `_block`, not yet vouched for."""
+        """Read a block into `_block`, and return the hash's state after it. The caller must check that state."""
         self._index, self._block = -1, b""
         self._file.seek(index * _BLOCK_BYTES)
         self._block = self._file.read(min(_BLOCK_BYTES, self._size - index * _BLOCK_BYTES))

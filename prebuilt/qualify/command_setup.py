@@ -22,7 +22,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class CommandSetup:
-    """With `jit`, that saved JIT takes the samples. Otherwise the script's own OnnxRunners do."""
+    """With `jit`, the samples are run through that saved JIT.
+
+    Otherwise they go through the script's own OnnxRunners.
+    """
 
     def __init__(
         self, subject: Subject, models: Mapping[str, Shapes], jit: Place | None, samples: str | None, measure: Measurer
@@ -39,7 +42,7 @@ class CommandSetup:
             prefix = f"{Path(name).stem}/" if len(models) > 1 else ""
             self.shapes |= {prefix + each: list(value.shape) for each, value in interface.items()}
             self.models[name] = self._prepared(name, interface, samples)
-        prepared = self.models[name].prepared  # every model's come from one source
+        prepared = self.models[name].prepared  # all the models' samples come from one source
         digest = sample_manifest.identity(samples, Digests())
         self.samples = receipts.Samples(str(digest), len(prepared.order), prepared.synthetic)
 

@@ -23,7 +23,7 @@ class ModelSetup:
         job, declaration = subject.job, subject.job.declaration
         try:
             graph, source = onnx.read(declaration.path(declaration.onnx)), job.model_copy()
-        except (PrebuiltError, FileNotFoundError):  # a release, or still in Git LFS: saved references may do
+        except (PrebuiltError, FileNotFoundError):  # absent or still in Git LFS: saved reference outputs may suffice
             graph, source = None, None
         self.precision = precision_of([graph], job) if graph else self._recorded_precision()
         inputs = graph.inputs if graph else self._recorded_inputs()

@@ -1,4 +1,4 @@
-"""From a recorded build to its trial."""
+"""Sets up the trial of a recorded build."""
 
 from pathlib import Path
 

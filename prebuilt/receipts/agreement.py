@@ -14,7 +14,7 @@ MIN_SAMPLES = 8
 
 
 class SliceFigures(NamedTuple):
-    """One value for each sample. None stands for NaN or infinity, and for a cosine that says nothing."""
+    """One value for each sample. None stands for NaN, infinity or a cosine that is not meaningful."""
 
     error: list[float | None]
     cosine: list[float | None]
@@ -32,7 +32,7 @@ DEFAULTS = {
     Precision.FLOAT16: Limits(error=0.01, cosine=0.999),
     Precision.INT8: Limits(error=0.25, cosine=0.99),
 }
-# No rounding explains figures beyond these.
+# Figures beyond these are too far off to come from rounding.
 GROSS = {
     Precision.FLOAT32: Limits(error=0.05, cosine=0.9),
     Precision.FLOAT16: Limits(error=0.25, cosine=0.9),
@@ -85,7 +85,7 @@ def check_thresholds(given: object) -> Thresholds:
 
 
 def limits_for(name: str, thresholds: Thresholds, precision: Precision) -> Limits:
-    """A slice's own name beats a pattern, and a longer pattern beats a shorter."""
+    """A slice's limits. Its exact name wins over a pattern, and a longer pattern over a shorter."""
     limits = DEFAULTS[precision]
     for pattern in sorted(thresholds, key=lambda pattern: (pattern == name, len(pattern), pattern)):
         if _matches(name, pattern):
@@ -128,7 +128,7 @@ def _row(name: str, compared: Comparison) -> Row:
 
 
 def _unusable(compared: Comparison) -> str:
-    """Why the figures can show nothing, whatever they are."""
+    """Why this comparison cannot pass whatever its figures are, or ""."""
     if compared.samples < MIN_SAMPLES:
         return f"agreement needs at least {MIN_SAMPLES} samples, and has {compared.samples}"
     if not compared.slices:
@@ -161,5 +161,5 @@ def table(found: list[Row]) -> str:
 
 
 def printable(name: str) -> str:
-    """Names come from the model, and may hold terminal escapes."""
+    """Escape a name from the model, which may hold terminal control codes."""
     return name if name.isprintable() else ascii(name)

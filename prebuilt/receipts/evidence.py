@@ -1,4 +1,4 @@
-"""A record's receipts, against the qualification that is asked for."""
+"""Checks a record's receipts against the qualification that the SConscript asks for."""
 
 import os
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _NO_AGREEMENT = "it has no receipt of agreement"
 
 
 class Summary(NamedTuple):
-    """A receipt without its figures, and with what follows from them."""
+    """A receipt's result, without its per-sample figures."""
 
     kind: ReceiptKind
     key: str
@@ -77,7 +77,7 @@ def summarise(path: str) -> Summary:
 
 
 def gather(declaration: Declaration, record: AnyRecord | None, folder: str, known: Digests) -> Evidence:
-    """Against what the SConscript asks for; failing that, what the record was last qualified for."""
+    """Check the receipts against what the SConscript asks for, or else what the record was last qualified for."""
     if record is None or isinstance(record, LegacyRecord):
         return Evidence({ReceiptKind.AGREEMENT: _NO_AGREEMENT} if declaration.qualification else {}, {})
     faults, summaries = {}, {}
@@ -117,7 +117,7 @@ def _require_agreement(
         raise PrebuiltError(_NO_AGREEMENT)
     if summary.thresholds != asked.thresholds:
         raise PrebuiltError("the thresholds changed")
-    # Samples that are not here, as in a release, do not undo what was measured on them.
+    # Absent samples, as in a release, do not invalidate the receipt.
     if sample_manifest.identity(samples_path(declaration, asked), known) not in (None, summary.samples.digest):
         raise PrebuiltError(f"the samples changed ({asked.samples or 'now synthetic'})")
     if summary.faults:

@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
     reasons: list[str]
 
     def findings(self) -> list[str]:
-        """Every test, then the reasons that are not one."""
+        """A line for each test, then the other reasons."""
         return list(dict.fromkeys([*map(str, self.tests), *self.reasons]))
 
 
@@ -69,7 +69,10 @@ def _cores(receipt: Receipt) -> list[str]:
 
 
 def _times_count(receipt: Receipt) -> bool:
-    """A device takes half its cores offline with its screen, and times from before and after cannot be compared."""
+    """Whether the times are comparable: all from the target, on the same cores.
+
+    A device turns off half its cores with its screen.
+    """
     return _on_target(receipt) and len(_cores(receipt)) <= 1
 
 
@@ -103,7 +106,7 @@ def _tests(receipt: Receipt, candidate: PilotRun, baseline: PilotRun | None) -> 
 
 
 def _shortcomings(receipt: Receipt) -> list[str]:
-    """Why even good figures do not pass."""
+    """The reasons why the pilot cannot pass, even with good figures."""
     reasons = []
     if receipt.samples.count < MIN_SAMPLES:
         reasons.append(f"it has {receipt.samples.count} samples, and needs {MIN_SAMPLES}")

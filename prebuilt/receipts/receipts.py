@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 class Compared(enum.StrEnum):
-    """What took a model's samples."""
+    """What was run on a model's samples."""
 
     SAVED_JIT = "the saved JIT"
     RUNNER = "the script's OnnxRunner, tied to the saved JIT by replay"
@@ -66,7 +66,7 @@ class Receipt(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """Of its content, so that an editor's or git's line ends do not matter."""
+        """The digest of the parsed content, so that changed line ends do not matter."""
         return documents.digest(typed.to_json(self))
 
 

@@ -20,7 +20,7 @@ def model_name(file: str) -> str:
 
 
 def require_digest(path: str, expected: str) -> None:
-    """A pickle is code, so this comes before anything loads it."""
+    """Check the file's SHA-256. Call this before anything loads it, since loading a pickle runs code."""
     if not re.fullmatch("[0-9a-fA-F]{64}", expected):
         raise UsageError(f"{expected!r} is not a SHA-256", "give its 64 hexadecimal digits")
     _require_file(path)
@@ -29,7 +29,7 @@ def require_digest(path: str, expected: str) -> None:
 
 
 def tinygrad_for(folder: str, chosen: str | None) -> str | None:
-    """None leaves it to the folder's own tree. Outside any, it is that of the fork in which we run."""
+    """The chosen tinygrad. Otherwise None inside a tree, which has its own, and the current fork's outside one."""
     return chosen or (None if find_root(folder) else tinygrad_here())
 
 
@@ -52,7 +52,7 @@ def adopt_download(path: str, tinygrad: str, sha256: str, console: Console) -> N
 
 
 def for_pickle(file: str, model: Declaration, tinygrad: str | None, console: Console, is_alone: bool) -> Declaration:
-    """For a pickle with no ONNX file beside it. `model` is what one would declare.
+    """The declaration of a pickle that has no ONNX file. `model` is how it would be declared if it had one.
 
     With `is_alone`, the other file of its pair is taken only if it is recorded: nobody has vouched for it.
     """
@@ -94,6 +94,6 @@ def _is_pinned(record: AnyRecord) -> bool:
 
 
 def _holds(record: AnyRecord, folder: str, name: str) -> bool:
-    """Whether that file is the one that it records."""
+    """Whether the file has the digest that the record gives it."""
     path = os.path.join(folder, name)
     return files.exists(path) and digests.of_bytes(files.parts(path)) == record.outputs.get(name)

@@ -1,4 +1,4 @@
-"""A release as one .tar.gz: written the same way every time, and read without trust."""
+"""A release as one .tar.gz. Writing is reproducible, and reading treats the archive as untrusted."""
 
 import gzip
 import os
@@ -39,7 +39,7 @@ def write(folder: Path, destination: Path) -> None:
 
 
 class _Bounded(gzip.GzipFile):
-    """tarfile reads an extended header in one piece, whatever size it claims, and skips nothing for free."""
+    """Limits the size of a read, since tarfile reads an extended header in one piece whatever size it claims."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= files.BLOCK or self.tell() > 2 * MAX_BYTES:
@@ -52,7 +52,7 @@ def is_safe_name(name: str) -> bool:
 
 
 def extract(source: files.StrPath, folder: Path) -> list[str]:
-    """Plain files only, into an empty folder. Returns their names."""
+    """Extract into an empty folder, refusing anything but plain files. Returns their names."""
     if not os.path.isfile(source):
         raise UsageError(f"{source} does not exist", "name an archive")
     names, total = [], 0

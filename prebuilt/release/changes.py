@@ -1,4 +1,4 @@
-"""What differs between two sets of records. It reads JSON files and sizes, and never opens a pickle's code."""
+"""Compares two sets of records. It reads JSON files and file sizes, and never unpickles."""
 
 import enum
 import json
@@ -62,12 +62,12 @@ class Difference(NamedTuple):
     changes: list[Change]
 
 
-Traits = dict[tuple[Part, str], Value]  # all that is compared of one record
+Traits = dict[tuple[Part, str], Value]  # everything that is compared about one record
 _Trait = tuple[Part, str, Value | None]
 
 
 def read(root: Path) -> dict[RecordPlace, Traits]:
-    """Less the builds for one machine, which no revision or release has."""
+    """The records under `root`, except commit=False builds, which no revision or release holds."""
     found = {}
     for path in check_file.find(str(root)):
         folder = os.path.dirname(path)
@@ -136,7 +136,7 @@ def _size(path: str) -> int | None:
 
 
 def _size_of_part(path: str) -> int:
-    """A Git LFS pointer gives the size of what it stands for."""
+    """A file's size or, for a Git LFS pointer, the size that it states."""
     with open(path, "rb") as file:
         start = file.read(files.POINTER_BYTES + 1)
     stated = re.search(rb"^size (\d+)", start, re.MULTILINE) if files.pointer_oid(start) else None

@@ -44,9 +44,9 @@ def opened(path: str) -> Iterator[tuple[Path, list[str] | None]]:
     if not archive.is_archive(path):
         yield Path(path), None
         return
-    # Not in /tmp, which on a device is small and is memory.
+    # Avoid /tmp, which on a device is small and held in memory.
     try:
-        parent = os.path.join(cache.writable_folder(), "received")  # evicted, should this process be killed
+        parent = os.path.join(cache.writable_folder(), "received")  # the cache evicts it if this process is killed
         os.makedirs(parent, exist_ok=True)
     except (PrebuiltError, OSError):
         parent = None
@@ -55,7 +55,7 @@ def opened(path: str) -> Iterator[tuple[Path, list[str] | None]]:
 
 
 def check(folder: Path, members: list[str] | None, signers: str | None, tinygrad: str | None) -> Release:
-    """Raises for what is wrong with the files. What is wrong with a record is in its verdict."""
+    """Raise if the signature or a listed file is wrong. A record's faults are returned in its verdict."""
     folder = folder.resolve()
     if not (folder / SUMS).is_file():
         raise PrebuiltError(f"{SUMS} is missing, so this is no release", "make one with prebuilt package")

@@ -1,4 +1,4 @@
-"""Has scons hold the SConscripts' declarations to the records, also where the SConstruct needs what is not here."""
+"""Runs scons to compare the SConscripts with the records, even where the SConstruct needs tools that are absent."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def declaration_faults(root: str, arguments: Sequence[str]) -> list[str]:
 
 
 def _ask(root: str, arguments: Sequence[str]) -> tuple[list[str], str]:
-    """The faults that scons found, or else why it did not get as far as looking."""
+    """Run `scons prebuilt-verify`. Returns the faults that it found, or else why it could not read the rules."""
     command = [sys.executable, "-m", "SCons", "-Q", *arguments, _ALIAS]
     result = subprocess.run(
         command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"

@@ -23,7 +23,7 @@ from prebuilt.verify.tree import Tree, assess_tree
 
 class Requirements(NamedTuple):
     production: bool = False
-    flags: dict[str, str] | None = None  # that every tinygrad build must have
+    flags: dict[str, str] | None = None  # flags that every tinygrad build must have
     sources: bool = True  # whether every input must be there
 
 
@@ -37,7 +37,7 @@ def assess_for_release(path: str, required: Requirements, scons_arguments: Seque
 def require(path: str, tree: Tree, required: Requirements, scons_arguments: Sequence[str]) -> None:
     found = [*tree.unreadable, *faults(tree.assessments, required)]
     if not tree.assessments and not found:
-        found.append(f"there is no record under {path}")
+        found.append(f"there is no record under {path}; run scons, or name another folder")
     for root in sorted({each.declaration.root for each in tree.assessments} | {os.path.realpath(path)}):
         found += declaration_faults(root, scons_arguments)
     refuse(found)
@@ -70,7 +70,7 @@ def _faults(found: Assessment, required: Requirements) -> Iterator[str]:
     if required.flags and "tinygrad" in present:
         actual = found.declaration.flags
         if lacking := {name: value for name, value in required.flags.items() if actual.get(name) != value}:
-            yield f"it was not built with {flags.spell(lacking)}"
+            yield f"it was not built with {flags.spell(lacking)}; add that to its flags, and run scons"
     receipts = evidence.gather(found.declaration, record, found.declaration.folder, Digests()).summaries
     if required.production:
         yield from _production_faults(found, receipts)
@@ -97,7 +97,7 @@ def _production_faults(found: Assessment, receipts: dict[ReceiptKind, evidence.S
 
 
 def _unaccounted_outputs(found: Assessment, built: Built) -> Iterator[str]:
-    """A record that was adopted, or made by an earlier release, may name no gap and yet have one."""
+    """Find unchecked outputs from the files, since an adopted or older record may not list what was left unchecked."""
     for name in found.declaration.outputs:
         path = os.path.join(found.declaration.folder, name)
         if hides_jit(path):

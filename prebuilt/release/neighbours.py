@@ -24,7 +24,7 @@ _OF_A_WHOLE_RELEASE = (SUMS, SIGNATURE, PROVENANCE)
 
 class Delivery(NamedTuple):
     install: list[str]  # from `new`
-    outdated: list[str]  # whole names, of which no other form may stay
+    outdated: list[str]  # files to delete, whole or in chunks
 
 
 def check_files(names: list[str]) -> list[str]:
@@ -32,7 +32,7 @@ def check_files(names: list[str]) -> list[str]:
 
 
 def replacing(members: list[str], new: Path, destination: Path, say: Callable[[str], None]) -> Delivery:
-    """The folder becomes this release. Each pickle that loses its record by that is named, and listed for verify."""
+    """Make the folder this release alone. Warn of each pickle that loses its record, and list it for verify."""
     shipped, left = set(map(files.whole_name, members)), set[str]()
     with contextlib.suppress(PrebuiltError):  # a new release must be able to mend a damaged folder
         left.update(unrecorded.remaining(destination))
@@ -54,7 +54,10 @@ def replacing(members: list[str], new: Path, destination: Path, say: Callable[[s
 def adding(
     members: list[str], new: Path, destination: Path, tinygrad: str | None, say: Callable[[str], None]
 ) -> Delivery:
-    """The folder is no longer one release, with one list of digests. Each record then says that it was received."""
+    """Add the release to the folder's other builds.
+
+    The folder loses its SHA256SUMS, and each record is marked as received.
+    """
     was_release = is_release(destination)
     earlier = listed_check_files(destination) if was_release else []
     outdated = list(_OF_A_WHOLE_RELEASE) if was_release else []
@@ -72,13 +75,13 @@ def adding(
 
 
 def listed_check_files(release: Path) -> list[str]:
-    """Those that an unpacked release holds, and that are still there."""
+    """The check files that an unpacked release lists, and that still exist."""
     listed = checksums.parse(documents.read_bytes(release / SUMS), release / SUMS) if (release / SUMS).exists() else {}
     return [name for name in check_files(list(listed)) if archive.is_safe_name(name) and (release / name).is_file()]
 
 
 def _superseded(present: check_file.CheckFile, arriving: check_file.CheckFile) -> set[str]:
-    """The files of the records that are replaced. Those of any other record must not be."""
+    """The files of the records that are replaced. Raises if a new record would take another record's file."""
     names = arriving.names()
     owners = {file: each.name for each in present.records() if each.name not in names for file in each.pinned_files}
     for record in arriving.records():
@@ -91,7 +94,7 @@ def _superseded(present: check_file.CheckFile, arriving: check_file.CheckFile) -
 
 
 def _received(checks: check_file.CheckFile, destination: Path, name: str, tinygrad: str | None) -> Json:
-    """The whole document, with each record marked."""
+    """The check file's document, with each record marked as received."""
     document, folder = listings.expanded(checks.document), (destination / name).parent
 
     def marked(record: AnyRecord) -> Json:

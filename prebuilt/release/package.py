@@ -20,10 +20,12 @@ from prebuilt.verify.assess import Assessment
 
 
 def package(assessments: list[Assessment], base: str, out: Path, key: str | None, chunk_mib: float | None) -> int:
-    """Files keep their paths from `base`. Returns how many records it holds."""
+    """Write the release, with paths relative to `base`. Returns how many records it holds."""
     is_archive = out.name.endswith(ARCHIVE_SUFFIXES)
     if out.is_dir() if is_archive else out.exists() and not _is_replaceable(out):
-        raise PrebuiltError(f"{out} exists, and is not just an earlier release", "remove it, or name another")
+        raise PrebuiltError(
+            f"{out} exists, and holds something other than an earlier release", "remove it, or name another"
+        )
     out.parent.mkdir(parents=True, exist_ok=True)
     with naming(out), tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         (folder := Path(scratch, "release")).mkdir()
@@ -50,7 +52,7 @@ def package(assessments: list[Assessment], base: str, out: Path, key: str | None
 
 
 def _is_replaceable(folder: Path) -> bool:
-    """Empty, or a release with nothing else in it."""
+    """Whether the folder is empty, or holds a release and nothing else."""
     if not folder.is_dir():
         return False
     present = {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}

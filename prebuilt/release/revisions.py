@@ -46,7 +46,10 @@ def opened(name: str) -> Iterator[Path]:
 
 
 def _lay_out(revision: str, destination: Path) -> None:
-    """The folders that hold records. Only a pickle's size is wanted, so a file with no data stands for it."""
+    """Recreate a revision's folders that hold records.
+
+    A pickle becomes an empty file of the same size, since only that is read.
+    """
     blobs = list(_blobs(revision))
     folders = {os.path.dirname(blob.path) for blob in blobs if os.path.basename(blob.path) == check_file.NAME}
     for blob in blobs:
@@ -59,7 +62,7 @@ def _lay_out(revision: str, destination: Path) -> None:
 
 
 def _blobs(revision: str) -> Iterator[_Blob]:
-    """Those under the working folder, named from there."""
+    """The revision's files under the working folder, with paths relative to it."""
     listing = git.output(os.curdir, "ls-tree", "-r", "-l", "-z", "--end-of-options", revision)
     for line in filter(None, os.fsdecode(listing).split("\0")):
         facts, _, path = line.partition("\t")

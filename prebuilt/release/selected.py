@@ -1,4 +1,4 @@
-"""What a release makes of PrebuiltSelect and commit=False: one copy of each build, where the daemons look."""
+"""Resolves PrebuiltSelect and commit=False for a release: one copy of each build, where the daemons look."""
 
 import os
 from collections.abc import Callable
@@ -23,12 +23,15 @@ class Destination(NamedTuple):
 
 
 def places(assessments: list[Assessment]) -> list[Destination]:
-    """No scons runs in a release, so there the first committed build of each selection lies at the selected paths."""
+    """Where each build goes.
+
+    No scons runs in a release, so a selection's first committed build takes the selected paths.
+    """
     refuse_local(assessments)
     builds = [(found.record, found.declaration.folder) for found in assessments if isinstance(found.record, Record)]
     wanted = [Destination(record, folder, _selected_folder(record, folder) or folder) for record, folder in builds]
     placed: list[Destination] = []
-    holders: dict[tuple[str, str], Destination] = {}  # of each file's and each record's name, by folder
+    holders: dict[tuple[str, str], Destination] = {}  # which build owns each file name and record name, by folder
     for place in sorted(wanted, key=_precedence):
         record, source, destination = place
         names = [(destination, name) for name in (*record.outputs, f"{check_file.NAME}/{record.name}")]
@@ -52,7 +55,7 @@ def refuse_local(assessments: list[Assessment]) -> None:
 
 
 def _precedence(place: Destination) -> tuple[bool, int, bool]:
-    """Of two copies that a crash left, the one that has yet to move comes first."""
+    """A sort key. If a crash left two copies of a build, the one that has not moved comes first."""
     placement = place.record.layout.placement
     return bool(placement.selected_in), placement.rank, place.source == place.destination
 
@@ -63,7 +66,7 @@ def _selected_folder(record: Record, folder: str) -> str:
 
 
 def settle(assessments: list[Assessment], base: str, dry_run: bool, say: Callable[[str], None]) -> None:
-    """Moves builds that have passed the gate to their places, and deletes this machine's own.
+    """Move the builds that passed the gate to their places, and delete the commit=False ones.
 
     Run again after a crash, it finishes.
     """

@@ -25,7 +25,7 @@ class StripOptions(NamedTuple):
 
 
 def for_devices(assessments: list[Assessment], devices: Sequence[str]) -> list[Assessment]:
-    """Less the builds for any other device, and what is selected only together with those."""
+    """The builds to keep: drop those for other devices, and those that are selected only together with them."""
     targets = [each.record.target if each.record else "" for each in assessments]
     wanted = set(map(str.upper, devices))
     if not wanted:
@@ -50,13 +50,13 @@ def _names_of(target: str) -> set[str]:
 
 
 def strip(kept: list[Assessment], dropped: list[Assessment], options: StripOptions, console: Console) -> None:
-    """`kept` have passed the gate."""
+    """Delete the ONNX sources, and the `dropped` builds. Those in `kept` must have passed the gate."""
     verb = "would delete" if options.dry_run else "deleted"
     doomed, left = _sorted_out(kept, dropped, options)
     forms = [form for path in sorted(doomed) for form in files.forms(path)]
     for form in forms:
         if not os.path.islink(form) and not _git_has(form):
-            warning = f"warning: git could not give {os.path.relpath(form)} back"
+            warning = f"warning: git cannot restore {os.path.relpath(form)}"
             if not options.dry_run:
                 warning += f"; it is saved as {replaced.save_copy(Path(form), digests.of_bytes([form]))}"
             console.warn(warning)
@@ -67,7 +67,7 @@ def strip(kept: list[Assessment], dropped: list[Assessment], options: StripOptio
         label = os.path.relpath(os.path.join(each.declaration.folder, each.declaration.name))
         console.say(f"{verb} {label}, a build for another device")
     selected.settle(kept, options.base, options.dry_run, console.say)
-    # A manifest goes first: without it, what a crash leaves of the chunks is no longer a file.
+    # Delete manifests first, so that after a crash no reader takes the remaining chunks for a file.
     for form in sorted(forms, key=lambda form: not form.endswith((files.MANIFEST, ".onnx"))):
         if not options.dry_run:
             Path(form).unlink(missing_ok=True)  # a generated one may have gone with its build
@@ -79,7 +79,7 @@ def strip(kept: list[Assessment], dropped: list[Assessment], options: StripOptio
 def _sorted_out(
     kept: list[Assessment], dropped: list[Assessment], options: StripOptions
 ) -> tuple[set[str], dict[str, str]]:
-    """The ONNX files that go, and why each of the others stays."""
+    """The ONNX files to delete, and the reason why each of the others stays."""
     outputs = {os.path.join(each.declaration.folder, name) for each in kept for name in each.declaration.outputs}
     doomed, left = set(), {}
     for each in [*kept, *dropped]:
@@ -88,7 +88,7 @@ def _sorted_out(
             if not is_inside(os.path.relpath(path, options.base)):
                 left[path] = "it is outside the folder"
             elif each in kept and name in each.facts.recipe.get("generated", ()) and path not in outputs:
-                left[path] = "it is generated and has no record of its own, so nothing could vouch for it"
+                left[path] = "it is generated and has no record of its own, so verify could not excuse its absence"
     folders = {folder for each in [*kept, *dropped] for folder in _folders_of(each.declaration)}
     for path in set(_onnx_files(options.base)) - doomed:
         is_beside = os.path.dirname(path) in folders
@@ -104,7 +104,7 @@ def _sorted_out(
 
 
 def _folders_of(declaration: Declaration) -> list[str]:
-    """Its own, and the one that it is selected into."""
+    """The build's own folder, and the one that it is selected into."""
     selected_in = declaration.placement and declaration.placement.selected_in
     return [declaration.folder, declaration.path(selected_in)] if selected_in else [declaration.folder]
 

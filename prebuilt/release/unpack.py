@@ -60,7 +60,7 @@ def unpack(
 
 
 def release_around(folder: str) -> Path | None:
-    """The unpacked release that a folder is part of. What a dead unpack left there is finished first."""
+    """The unpacked release that holds this folder, if any. First finishes an unpack that was interrupted there."""
     places = (Path(folder), *Path(folder).parents)
     for place in places:
         if (place / UNPACKING).exists():
@@ -72,14 +72,14 @@ def release_around(folder: str) -> Path | None:
 
 
 def open_to_others(release: Path, tinygrad: str | None, say: Callable[[str], None]) -> None:
-    """As one release, a folder can take no other record."""
+    """Turn an unpacked release into a folder of downloads, so that other records can be added to it."""
     with _installing(release) as new:
         _install(neighbours.adding([], new, release, tinygrad, say), new, release, say)
 
 
 @contextlib.contextmanager
 def _installing(destination: Path) -> Iterator[Path]:
-    """An empty folder for the new files, while no other unpack runs there."""
+    """Lock the destination against other unpacks, and yield an empty folder for the new files."""
     existed = destination.exists()
     destination.mkdir(parents=True, exist_ok=True)
     destination = destination.resolve()
@@ -96,7 +96,7 @@ def _installing(destination: Path) -> Iterator[Path]:
 
 
 def _lock_records(check_files: list[str], destination: Path, locks: contextlib.ExitStack) -> None:
-    """Against an adopt, whose record would be lost between our reading a check file and replacing it."""
+    """Lock the check files' folders, or a record that an adopt adds after we read them would be lost."""
     for folder in sorted({(destination / name).parent for name in check_files} - {destination}):
         if folder.is_dir() and folder.resolve() == folder:
             locks.enter_context(durable.locked(folder))
@@ -110,7 +110,7 @@ def _install(delivery: neighbours.Delivery, new: Path, destination: Path, say: C
 
 
 def _is_selected(path: Path) -> bool:
-    """Whether it is a link to a build of a PrebuiltSelect. Such a link holds no bytes."""
+    """Whether the path is a link that PrebuiltSelect made, which can be replaced without losing data."""
     folder, name = os.path.split(target := links.followed(str(path)))
     records = check_file.in_folder(folder).records() if target != str(path) else []
     return any(
@@ -134,7 +134,7 @@ def _own_tinygrad(release: contents.Release, new: Path, destination: Path) -> st
 
 
 def _plan(delivery: neighbours.Delivery, new: Path, destination: Path, say: Callable[[str], None]) -> _Journal:
-    """Everything that could fail is done here, before the journal."""
+    """Do every step that could fail, before the journal is written."""
     members = delivery.install
     wholes = {files.whole_name(name) for name in (*members, *delivery.outdated)}
     present = {os.path.relpath(form, destination) for name in wholes for form in files.forms(destination / name)}
@@ -170,7 +170,7 @@ def _settle(destination: Path) -> None:
         plan = typed.parse(_Journal, documents.read(work / "journal.json"), work / "journal.json")
         names = list(filter(archive.is_safe_name, plan.remove + plan.install))
         for name in names:
-            with contextlib.suppress(FileNotFoundError):  # done before a crash
+            with contextlib.suppress(FileNotFoundError):  # already done, before a crash
                 if name in plan.install:
                     os.replace(work / "new" / name, destination / name)
                 else:

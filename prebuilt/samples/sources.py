@@ -1,4 +1,4 @@
-"""Samples as people save them, turned into exactly what a model takes."""
+"""Converts samples, in the forms that people save them, to the model's exact inputs."""
 
 import os
 import shutil
@@ -26,7 +26,10 @@ class _Array(NamedTuple):
 
 
 def synthetic(interface: Interface, seed: int, ranges: Ranges | None = None) -> Arrays:
-    """By default positive floats, and 0 or 1 for wide integers, so that a log, a root or an index stays valid."""
+    """Random inputs.
+
+    By default floats are positive and wide integers are 0 or 1, so a log, root or index stays valid.
+    """
     generator = np.random.default_rng(seed)
     arrays = {}
     for name, (dtype, shape) in interface.items():
@@ -55,7 +58,7 @@ class Loose:
         self.count = sum(count for _, count in self.bundles)
 
     def _bundles(self, paths: list[str], input_name: str | None) -> Iterator[dict[str, _Array]]:
-        """Each holds an array for every input."""
+        """Group the files into bundles that each hold an array for every input."""
         archives = [path for path in paths if path.lower().endswith(".npz")]
         bare = [path for path in paths if path not in archives]
         yield from map(self._unpack, archives)
@@ -78,13 +81,14 @@ class Loose:
         return {name: found[name] for name in self.interface}
 
     def _unpack(self, path: str) -> dict[str, _Array]:
-        """Members are copied out so that they can be mapped, compressed or not."""
+        """Extract a .npz file's members, so that they can be memory-mapped even if it is compressed."""
         found = {}
         try:
             with zipfile.ZipFile(path) as archive:
                 members = {name.removesuffix(".npy"): name for name in archive.namelist()}
                 if len(members) == len(self.interface) == 1:
-                    members = dict(zip(self.interface, members.values(), strict=True))  # savez's arr_0
+                    # Accept any name, such as savez's arr_0.
+                    members = dict(zip(self.interface, members.values(), strict=True))
                 for name, member in members.items():
                     found[name] = _Array(str(self.scratch / os.urandom(8).hex()), f"{path}: {name}")
                     if name in self.interface:
@@ -127,7 +131,7 @@ class Loose:
         dtype, shape = self.interface[name]
         row = np.array(self._stacked(name, source)[index]).reshape(shape)
         wants_float = np.dtype(dtype).kind == "f"
-        # Bytes for a float input are an image that nobody has normalised, or one that needs no normalising.
+        # Refuse bytes for a float input: we cannot tell whether the image should be normalised first.
         if row.dtype.kind in "biuf" and not (wants_float and row.dtype.itemsize == 1):
             with np.errstate(all="ignore"):
                 converted = row.astype(dtype)

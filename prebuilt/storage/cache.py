@@ -1,4 +1,4 @@
-"""The user's local caches. Anything in them may vanish or rot, and is then a miss."""
+"""The user's local caches. An entry that has vanished or is corrupt counts as a miss."""
 
 import contextlib
 import functools
@@ -34,12 +34,12 @@ def usual_folder() -> str:
     if chosen := os.environ.get("PREBUILT_CACHE"):
         return os.path.abspath(chosen)
     if machine.is_device():
-        return "/data/scons-prebuilt"  # the home folder there is small, and is lost at a reboot
+        return "/data/scons-prebuilt"  # a device's home folder is small, and is lost at a reboot
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "scons-prebuilt")
 
 
 def folder() -> str:
-    """Where another user has the usual one, as root does after a `sudo scons`, ours lies beside it."""
+    """The cache folder. If another user owns the usual one, as after `sudo scons`, use one beside it."""
     usual = usual_folder()
     with contextlib.suppress(OSError):
         if os.stat(usual).st_uid != os.getuid():
@@ -48,7 +48,7 @@ def folder() -> str:
 
 
 def writable_folder() -> str:
-    """A compile needs somewhere for its log, even for a user with no home."""
+    """The cache folder, or else a temporary one: a compile needs a place for its log even with no home folder."""
     import tempfile
 
     for path in (folder(), os.path.join(tempfile.gettempdir(), f"scons-prebuilt-{os.getuid()}")):
@@ -60,7 +60,7 @@ def writable_folder() -> str:
 
 
 def is_private(path: str) -> bool:
-    """Cached kernels are code, and cached digests decide reuse: strangers may not write them."""
+    """Whether we own the folder and it is not world-writable. It holds code, and digests that decide reuse."""
     try:
         status = os.stat(path)
     except OSError:
@@ -81,7 +81,7 @@ def read_entry(path: str) -> bytes | None:
 
 
 def write_entry(path: str, data: bytes) -> None:
-    """A cache that cannot be written only costs time."""
+    """Write an entry, and ignore a failure: without the cache we are only slower."""
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         with files.replacing(path, racing=True) as partial, open(partial, "wb") as file:
@@ -113,12 +113,12 @@ def contents(area: str) -> list[Entry]:
 
 @contextlib.contextmanager
 def kept_within_limit() -> Iterator[None]:
-    """Afterwards evicts, but nothing that was used since this process first came here. A message may have named it."""
+    """Trim the cache after the block. Files that this process has used are kept, since a message may name them."""
     total, root = limit(), writable_folder()
     unused = _first_seen(root)
     yield
     with contextlib.suppress(OSError):
-        disk = os.statvfs(root)  # a device's /tmp holds 150 MB
+        disk = os.statvfs(root)  # the disk may be smaller than the limit: a device's /tmp holds 150 MB
         evict(root, min(total, disk.f_blocks * disk.f_frsize // 2 or total), unused)
 
 

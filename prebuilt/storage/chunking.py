@@ -9,6 +9,9 @@ _ANY_WARP = r"(.*_)?warp([_.].*)?"
 
 
 def chunkable(outputs: Sequence[str]) -> tuple[str, ...]:
-    """openpilot's daemons join a model's chunks, but read its metadata and its warps with a plain open()."""
+    """The outputs that may be split.
+
+    openpilot's daemons join a model's chunks, but open metadata and warps as whole files.
+    """
     others = tuple(name for name in outputs if not re.fullmatch(f"{_METADATA}|{_CAMERA_WARP}", name))
     return tuple(name for name in others if not re.fullmatch(_ANY_WARP, name)) or others

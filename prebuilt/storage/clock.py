@@ -8,16 +8,16 @@ import os
 import time
 from collections.abc import Callable
 
-TICK_NS = 2_000_000_000  # the coarsest that a file system counts in
+TICK_NS = 2_000_000_000  # the coarsest resolution of a file system's timestamps
 
 
 def by_age(nanoseconds: int) -> tuple[bool, int]:
-    """A key that sorts times, oldest first. One in the future is from before the clock was put back."""
+    """A sort key, oldest first. A time in the future counts as old, since it dates from before the clock went back."""
     return nanoseconds <= time.time_ns() + TICK_NS, nanoseconds
 
 
 class Period:
-    """It begins now. Its times are read from `folder`'s file system, which may have a clock of its own."""
+    """A span of time that starts now. It reads the time from `folder`'s file system, whose clock may differ."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder, self._began = folder, time.monotonic_ns()
@@ -28,10 +28,10 @@ class Period:
         return os.stat(self._folder).st_ctime_ns
 
     def end(self) -> Callable[[int], bool]:
-        """Returns the test of whether a file's time falls in the period."""
+        """End the period, and return a function that says whether a file's time falls in it."""
         first, last = self._first, self._file_time()
         longest = time.monotonic_ns() - self._began + TICK_NS
         if 0 <= last - first <= longest:
             return lambda changed: first <= changed <= last
-        # The clock was set meanwhile, and never showed the times between these two stretches.
+        # The clock jumped during the period. Accept times near its start or its end, but not those that were skipped.
         return lambda changed: first <= changed <= first + longest or last - longest <= changed <= last

@@ -28,7 +28,7 @@ def sha256(data: bytes) -> str:
 
 
 def of_bytes(paths: Iterable[files.StrPath], start: bytes = b"") -> str:
-    """Of `start`, then the files. Always reads, and takes the bytes as they are."""
+    """The SHA-256 of `start` followed by the files. It uses no cache, and treats LFS pointers as plain bytes."""
     hasher = hashlib.sha256(start)
     for path in paths:
         with open(path, "rb", buffering=0) as file:
@@ -37,7 +37,7 @@ def of_bytes(paths: Iterable[files.StrPath], start: bytes = b"") -> str:
 
 
 def of_sources(package: str) -> str:
-    """Of a package of our own, for the keys of what it keeps in the cache."""
+    """The digest of one of our packages. It goes in cache keys, so that a change to our code is a miss."""
     paths = (os.path.join(folder, name) for folder, _, names in os.walk(package) for name in names)
     return of_bytes(sorted(path for path in paths if path.endswith((".py", ".c", ".h"))))
 
@@ -65,12 +65,12 @@ def stamp(path: str) -> Stamp:
 
 
 def _fingerprint(stamps: list[Stamp]) -> bytes:
-    """In place of a tree's thousand stamps, which every run would have to load."""
-    return hashlib.sha256(marshal.dumps(stamps, 2)).digest()  # later versions also encode which objects are shared
+    """One digest of many files' stamps, so that a run need not load a thousand of them from the cache."""
+    return hashlib.sha256(marshal.dumps(stamps, 2)).digest()  # marshal's later formats depend on object identity
 
 
 class Digests:
-    """With a `tree`, what is worked out from files is kept between runs; without, every run reads."""
+    """Caches values that are computed from files. With a `tree`, the cache is kept between runs."""
 
     def __init__(self, tree: files.StrPath | None = None, clock: Callable[[], int] = time.time_ns) -> None:
         self.clock = clock
@@ -81,14 +81,14 @@ class Digests:
         self.external_data: dict[tuple[str, str], list[str]] = {}  # by a model's path and digest, for this run only
 
     def remember(self, kind: str, paths: list[str], compute: Callable[[list[str]], T]) -> T:
-        """`compute(paths)`, unless it is known and none of the files has changed. It returns plain data."""
+        """Return `compute(paths)`, from the cache if none of the files has changed. The result must be plain data."""
         key, stamps = f"{kind} {paths[0]}", [stamp(path) for path in paths]
         entry = self.known.get(key)
         if entry and entry[0] == _fingerprint(stamps):
             return entry[1]  # type: ignore[return-value]
         now = self.clock()
         value = compute(paths)
-        # A file whose time is the present one could change again, and keep that time.
+        # Do not cache a file that changed just now: it could change again without getting a new timestamp.
         is_settled = all(abs(changed - now) > TICK_NS for each in stamps for changed in each[4:])
         if is_settled and stamps == [stamp(path) for path in paths]:
             self.known.pop(key, None)
@@ -100,7 +100,7 @@ class Digests:
         return Content(*self.remember("content", paths, _content))
 
     def of_input(self, path: str) -> Content:
-        """Line ends in Python source do not count: Python ignores them too."""
+        """An input's digest. For Python source it ignores the style of line ends, as Python does."""
         if path.endswith(".py"):
             return Content(self.remember("source", [path], _python_source))
         parts = files.parts(path)

@@ -29,7 +29,8 @@ def digest(value: object) -> str:
 def render(value: object, stop_after: float = float("inf")) -> bytes:
     """One value a line and sorted keys, so that git can merge edits to different parts."""
     text = bytearray()
-    for piece in json.JSONEncoder(indent=2, sort_keys=True).iterencode(value):  # dumps would hold every piece
+    # json.dumps would keep every piece in memory.
+    for piece in json.JSONEncoder(indent=2, sort_keys=True).iterencode(value):
         text += piece.encode()
         if len(text) > stop_after:
             break
@@ -37,12 +38,12 @@ def render(value: object, stop_after: float = float("inf")) -> bytes:
 
 
 def render_readable(value: object, place: object) -> bytes:
-    """Stops at the limit, since indentation can make a small document huge."""
+    """Render JSON that we can read back. It stops at the size limit, since indentation can make a small value huge."""
     return readable(render(value, stop_after=MAX_BYTES), place)
 
 
 def readable(data: bytes, place: object) -> bytes:
-    """`data`, unless our own reader would refuse it."""
+    """Return `data`, or raise if our own reader would refuse it."""
     try:
         parse(data, place)
     except UsageError as error:

@@ -10,10 +10,10 @@ from prebuilt.storage.files import StrPath, replacing
 
 
 def flush(path: StrPath) -> None:
-    """Works for a file's bytes and for a folder's names."""
+    """Flush a file's contents, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        if sys.platform == "darwin":  # on macOS, fsync does not flush the drive's cache
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         os.fsync(descriptor)
@@ -28,7 +28,7 @@ def write(path: StrPath, data: bytes) -> None:
 
 
 def replace(path: StrPath, data: bytes) -> None:
-    """A reader finds the old file or the new, never a part."""
+    """Replace a file atomically: a reader finds the whole old file or the whole new one."""
     with replacing(path) as partial:
         write(partial, data)
     flush(os.path.dirname(os.path.abspath(path)))
@@ -44,7 +44,7 @@ def try_lock(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def locked(folder: StrPath, pause: Callable[[], None] | None = None) -> Iterator[None]:
-    """Lock a folder itself, so that no lock file is ever left. `pause` is called while it is taken."""
+    """Lock the folder itself, so that no lock file is left behind. Calls `pause` while someone else holds it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         while pause and not try_lock(descriptor):

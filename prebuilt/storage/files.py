@@ -38,7 +38,7 @@ def whole_name(name: str) -> str:
 
 
 def forms(path: StrPath) -> list[str]:
-    """Everything on disk that is, or claims to be, part of this file."""
+    """The paths of this file in every form that is on disk: whole, manifest and chunks, even stray ones."""
     folder, name = os.path.split(path)
     names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
     return [os.path.join(folder, each) for each in sorted(names) if whole_name(each) == name]
@@ -121,7 +121,7 @@ def join(paths: list[str], destination: StrPath) -> None:
 
 @contextlib.contextmanager
 def replacing(path: StrPath, racing: bool = False) -> Iterator[str]:
-    """A file to write, which then takes the name `path` in one step.
+    """Yield a temporary path to write, then rename it to `path`.
 
     Its own name is fixed, so that what a crash leaves is overwritten, unless other writers may be `racing`.
     """

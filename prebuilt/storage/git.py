@@ -1,4 +1,4 @@
-"""What git knows of a tree. Without git, or outside a repository, it knows nothing."""
+"""Asks git about a tree. Most answers are empty without git, or outside a repository."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from prebuilt.storage.files import StrPath
 def _ask(folder: str, *arguments: str, given: Iterable[str] = ()) -> list[str]:
     if not shutil.which("git"):
         return []
-    # A hook's GIT_DIR and GIT_INDEX_FILE would point a submodule's questions at the repository around it.
+    # Inside a git hook, GIT_DIR and GIT_INDEX_FILE would make git answer for the outer repository, not a submodule.
     variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     data = os.fsencode("".join(f"{each}\0" for each in given))
     answer = subprocess.run(["git", "-C", folder, *arguments], input=data, capture_output=True, env=variables).stdout
@@ -25,7 +25,7 @@ def tracked(root: str) -> list[str]:
 
 
 def ignored(root: str, names: Iterable[str]) -> set[str]:
-    """Those that are not tracked, and that git would not add."""
+    """The names that git ignores and does not track."""
     by_repository: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
         repository, inner = _locate(root, name)
@@ -33,14 +33,14 @@ def ignored(root: str, names: Iterable[str]) -> set[str]:
     found: set[str] = set()
     for repository, asked in by_repository.items():
         if not os.path.lexists(os.path.join(repository, ".git")) and not tracked(repository):
-            continue  # the tree only lies in someone's repository, which may well ignore all of it
+            continue  # the tree is untracked in some outer repository, which may ignore all of it
         answers = _ask(repository, "check-ignore", "-z", "--stdin", given=(f"./{inner}" for inner in asked))
         found.update(name for answer in answers for name in asked[answer.removeprefix("./")])
     return found
 
 
 def ignored_in_a_copy(root: str, names: Iterable[str]) -> set[str]:
-    """Where the tree has come without its .git, as a device's may: those that its .gitignore files name."""
+    """The names that .gitignore files match, in a tree that was copied without its .git, as to a device."""
     if os.path.lexists(os.path.join(root, ".git")) or tracked(root):
         return set()
     import tempfile
@@ -53,7 +53,7 @@ def ignored_in_a_copy(root: str, names: Iterable[str]) -> set[str]:
 
 
 def _locate(root: str, name: str) -> tuple[str, str]:
-    """git answers only in the submodule that holds a file, and not for what lies beyond a link."""
+    """The repository to ask about a file, and its name there. git cannot answer across a submodule or a link."""
     repository, inner = root, ""
     for part in name.split(os.sep):
         if inner and os.path.lexists(os.path.join(repository, inner, ".git")):
@@ -65,13 +65,13 @@ def _locate(root: str, name: str) -> tuple[str, str]:
 
 
 def commit(checkout: str) -> str:
-    """Empty unless the folder is a repository of its own."""
+    """The checkout's HEAD. Empty unless the folder is the top of a repository."""
     is_repository = os.path.lexists(os.path.join(checkout, ".git"))
     return "".join(_ask(checkout, "rev-parse", "--verify", "--quiet", "HEAD")).strip() if is_repository else ""
 
 
 def output(folder: StrPath, *arguments: str) -> bytes:
-    """For a command that the user asked for, where a failure is theirs to know."""
+    """Run git and return its output. Unlike the queries above, this reports a failure to the user."""
     result = subprocess.run(["git", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
     if result.returncode:
         raise UsageError(f"git {arguments[0]} failed: {result.stderr.decode(errors='replace').strip()}")
@@ -79,7 +79,7 @@ def output(folder: StrPath, *arguments: str) -> bytes:
 
 
 def succeeds(folder: StrPath, *arguments: str) -> bool:
-    """False also where there is no git, as in a release."""
+    """Whether the git command succeeds. False if git is not installed, as in a release."""
     try:
         output(folder, *arguments)
     except (UsageError, FileNotFoundError):

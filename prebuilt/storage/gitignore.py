@@ -28,7 +28,7 @@ def ignore(folder: files.StrPath, names: Collection[str]) -> None:
 
 
 def let_in(folder: files.StrPath, names: Collection[str]) -> None:
-    """Takes back what `ignore` wrote for these names, and nothing else."""
+    """Remove the lines that `ignore` wrote for these names."""
     path, patterns = Path(folder, NAME), _patterns(names)
     with durable.locked(folder):
         theirs, heading, ours = (path.read_bytes() if path.exists() else b"").partition(_HEADING)
@@ -48,7 +48,7 @@ def discard(folder: files.StrPath) -> None:
 
 
 def take_back(folder: files.StrPath) -> None:
-    """All that `ignore` wrote in the folder."""
+    """Remove every line that `ignore` wrote in this folder."""
     ours = os.fsdecode(Path(folder, NAME).read_bytes().partition(_HEADING)[2])
     names = re.findall(r"^/(.*)\.chunk\*\r?$", ours, re.MULTILINE)
     let_in(folder, [re.sub(r"\\(.)", r"\1", name) for name in names])
@@ -60,7 +60,7 @@ def _patterns(names: Collection[str]) -> list[bytes]:
 
 
 def _are_ignored(folder: files.StrPath, names: Collection[str]) -> bool:
-    """Then a .gitignore of the user's, which may be committed, need not change."""
+    """Whether git ignores these names already. If so we need not edit a .gitignore that may be committed."""
     import shutil
     import subprocess
 

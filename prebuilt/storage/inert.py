@@ -1,11 +1,11 @@
-"""Follows a pickle's opcodes with an inert class in place of all that they name, so nothing is imported or run."""
+"""Unpickles with a harmless dummy in place of every class and function, so nothing is imported or run."""
 
 import pickle
 from typing import Any, BinaryIO
 
 
 class Inert:
-    """Keeps what it was made from, and does nothing."""
+    """The dummy: it keeps its constructor's arguments, and does nothing."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -20,7 +20,7 @@ class Inert:
         return Inert()
 
     def _ignore(self, *_: Any) -> None:
-        """The items of a subclass of list, dict or set."""
+        """Accept and drop the items that pickle adds to a subclass of list, dict or set."""
 
     __setitem__ = append = extend = add = _ignore
 
@@ -41,7 +41,7 @@ class _BlockMeasurer(pickle.Unpickler):
 
 
 def block_length(opcodes: BinaryIO) -> int:
-    """Where the last of the buffers that are named by persistent ids ends."""
+    """The length of the data block that the pickle's persistent ids point into."""
     measurer = _BlockMeasurer(opcodes)
     measurer.load()
     return measurer.length

@@ -1,4 +1,4 @@
-"""The links that PrebuiltSelect puts where the daemons look. They hold no bytes, so none can be lost with them."""
+"""The symbolic links that PrebuiltSelect puts where the daemons look. Deleting one loses no data."""
 
 import os
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from prebuilt.storage import files
 
 
 def followed(path: str) -> str:
-    """The file that is selected at this path, whole or in chunks; where none is, the path itself."""
+    """The file that PrebuiltSelect has linked at this path, or the path itself if there is no link."""
     link = next((each for each in (path + files.MANIFEST, path) if os.path.islink(each)), None)
     if not link:
         return path
@@ -16,14 +16,14 @@ def followed(path: str) -> str:
 
 
 def present(folder: str, outputs: Collection[str]) -> dict[str, str | None]:
-    """Every form of these outputs in the folder, with where it leads; None for a real file."""
+    """Maps each file or chunk of these outputs in the folder to its link's target, or to None for a real file."""
     names = [name for name in os.listdir(folder) if files.whole_name(name) in outputs] if os.path.isdir(folder) else []
     paths = {name: os.path.join(folder, name) for name in names}
     return {name: os.readlink(path) if os.path.islink(path) else None for name, path in paths.items()}
 
 
 def remove(folder: str, outputs: Collection[str]) -> None:
-    """A manifest goes first: without it, what a crash leaves of the chunks is no longer a file."""
+    """Remove the links, manifest first, so that after a crash no reader takes the remaining chunks for a file."""
     linked = [name for name, target in present(folder, outputs).items() if target]
     for name in sorted(linked, key=lambda name: not name.endswith(files.MANIFEST)):
         os.unlink(os.path.join(folder, name))

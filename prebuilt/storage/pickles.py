@@ -20,7 +20,7 @@ from prebuilt.storage import files
 _WORDS = {name.encode() for name in (*machine.DEVICES, "IR3")}
 _LENGTH_BYTES = {-2: 1, -3: 4, -4: 4, -5: 8}  # by pickletools' TAKEN_FROM_ARGUMENT codes
 _STOP, _NEXT_BUFFER, _PERSISTENT_ID = b".", b"\x97", b"Q"
-_PLAIN_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p|[\]}]q|c[\w.]+\n")  # a protocol's number, or how 0 and 1 begin
+_PLAIN_START = re.compile(rb"\x80[\x02-\x05]|\([dl]p|[\]}]q|c[\w.]+\n")  # how each pickle protocol begins
 _MAX_LINE, _BLOCK = 1 << 16, 512
 
 
@@ -29,11 +29,11 @@ class BrokenPickle(PrebuiltError):
 
 
 class UnknownContainer(BrokenPickle):
-    """The file is in none of the three containers, so nothing tells whether it is whole."""
+    """The file is in none of the three containers, so we cannot tell whether it is complete."""
 
 
 def opcodes_length(file: BinaryIO) -> int | None:
-    """The length that the file starts with, unless it is a plain pickle. Leaves `file` at the first opcode."""
+    """The container's length prefix, or None for a plain pickle. Leaves `file` at the first opcode."""
     file.seek(0)
     start = file.read(10)
     if start[8:] in (b"\x80\x04", b"\x80\x05") and start[5:8] == b"\0\0\0":
@@ -55,7 +55,7 @@ def buffer_spans(file: BinaryIO, at: int) -> Iterator[tuple[int, int]]:
 
 
 def survey(file: BinaryIO) -> str:
-    """The target that a whole pickle names, if any. Raises BrokenPickle."""
+    """Check that the pickle is complete, and return the device that it names, if any. Raises BrokenPickle."""
     return next(iter(targets(file)), "")
 
 
@@ -68,13 +68,13 @@ def targets(file: BinaryIO) -> list[str]:
             raise UnknownContainer("it does not start like one") from None
         raise
     adreno = [machine.IR3 if "IR3" in words else "QCOM"] if "QCOM" in words else []
-    if "AMD" in words:  # a USB GPU runs the model, and the device's own may warp its images
+    if "AMD" in words:  # a USB GPU runs the model, while the device's Adreno may warp the images
         return ["AMD", *adreno]
     return adreno or ["CPU" if name == "LLVM" else name for name in machine.DEVICES if name in words][:1]
 
 
 def _starts_like_a_pickle(file: BinaryIO) -> bool:
-    """True also for what is too short to tell, or stands for a file that is still in Git LFS."""
+    """Whether the file could be a pickle. True also for an LFS pointer, and for a file too short to tell."""
     if opcodes_length(file) is not None:
         return True
     start = file.read(files.POINTER_BYTES)
@@ -126,7 +126,7 @@ def _argument_sizes() -> dict[bytes, int]:
 
 @functools.cache
 def _plain_run() -> re.Pattern[bytes]:
-    """Opcodes of a fixed size that tell us nothing. A JIT has hundreds of thousands."""
+    """A pattern that skips a run of fixed-size opcodes at once, since a JIT has hundreds of thousands."""
     by_size: dict[int, bytes] = collections.defaultdict(bytes)
     for opcode, size in _argument_sizes().items():
         if size >= 0 and opcode not in (_STOP, _NEXT_BUFFER, _PERSISTENT_ID):
@@ -164,7 +164,7 @@ def target_of(paths: list[str]) -> str:
 
 
 def mentions(file: BinaryIO, *words: bytes) -> bool:
-    """Every form of pickle spells out the names that it needs."""
+    """Whether any of the words occurs in the file. That finds a pickle's imports, which are stored as text."""
     file.seek(0)
     tail, overlap = b"", max(map(len, words))
     while block := file.read(files.BLOCK):

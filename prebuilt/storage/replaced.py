@@ -8,7 +8,7 @@ from prebuilt.storage import cache, digests, durable, files
 
 
 def put_copy(source: Path, destination: Path, say: Callable[[str], None]) -> None:
-    """Write one unrecorded file whole, keeping a copy of any other that was there."""
+    """Copy in a file that has no record. A different file that was at `destination` is saved first."""
     if (digest := digest_of(destination)) and digest != digest_of(source):
         say(f"the old {destination.name} is saved as {save_copy(destination, digest)}")
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def save_copy(path: Path, digest: str) -> Path:
     saved = root / "replaced" / f"{digest[:12]}-{path.name}"
     if digest_of(saved) != digest:
         saved.parent.mkdir(exist_ok=True)
-        with files.replacing(saved, racing=True) as partial:  # on a full disk, half a copy must not stay
+        with files.replacing(saved, racing=True) as partial:  # so that a full disk leaves no partial copy
             shutil.copyfile(path, partial)
             durable.flush(partial)
         durable.flush(saved.parent)

@@ -34,7 +34,7 @@ def sign(data: bytes, key: str, purpose: str) -> bytes:
 
 
 def check(data: bytes, signature: Path, signers: str | None, purpose: str) -> str:
-    """Who signed `data`. Without `signers`, only that the signature is intact."""
+    """Check the signature of `data`, and return the signer. Without `signers`, check only that it is intact."""
     name = signature.name
     if signers and not os.path.isfile(signers):
         raise UsageError(f"{signers} does not exist", "name an allowed-signers file")

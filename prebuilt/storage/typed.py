@@ -25,7 +25,7 @@ _Parser = Callable[[Any], Any]
 class _Mismatch(Exception):
     def __init__(self, expected: str, value: object) -> None:
         self.expected, self.value = expected, value
-        self.path = ""  # grows at the front as this travels outwards
+        self.path = ""  # where the bad value is; each enclosing parser prepends its key
 
 
 def _leaf(expected: str, fits: Callable[[Any], object]) -> _Parser:
@@ -56,7 +56,7 @@ def _digest(value: object) -> str:
 
 Digest = Annotated[str, _digest]
 FileName = Annotated[str, _leaf("a file name without a folder", lambda v: is_file_name(v) and _is_path_text(v))]
-Label = Annotated[str, _leaf("a string", lambda v: isinstance(v, str))]  # never a path, so any locale can take it
+Label = Annotated[str, _leaf("a string", lambda v: isinstance(v, str))]  # not a path, so the locale need not encode it
 
 _LEAVES: dict[object, _Parser] = {
     Any: lambda value: value,
@@ -70,7 +70,7 @@ _LEAVES: dict[object, _Parser] = {
 
 
 def parse(kind: type[T], value: object, place: object, path: str = "") -> T:
-    """`value` as a `kind`, or an error that says where in the file `place` it differs."""
+    """Convert JSON to `kind`. An error names the file `place`, and the key whose value is wrong."""
     try:
         parsed: T = _parser(kind)(value)  # type: ignore[arg-type]
     except _Mismatch as fault:
@@ -124,7 +124,7 @@ def _either(kinds: tuple[Any, ...], value: object) -> object:
             return _parser(kind)(value)
         except _Mismatch as fault:
             faults.append(fault)
-    if faults[0].path:  # it was of the first kind, and what is wrong lies within
+    if faults[0].path:  # the value matched the union's first type, and the fault is deeper inside
         raise faults[0]
     raise _Mismatch(" or ".join(fault.expected for fault in faults), value)
 
@@ -174,7 +174,7 @@ def _named_tuple(kind: Any, value: object) -> object:
 
 
 def _from_text(kind: Any, value: object) -> object:
-    """A path, or a member of an enum."""
+    """Convert a string to a path, or to a member of an enum."""
     try:
         return kind(_LEAVES[str](value))
     except ValueError:

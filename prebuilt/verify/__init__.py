@@ -1,1 +1,1 @@
-"""How a tree stands against its records."""
+"""Compares a tree with its records."""

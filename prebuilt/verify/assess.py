@@ -16,7 +16,7 @@ from prebuilt.records.verdict import Facts, judge
 
 
 class Assessment:
-    """Its verdict is always judge's, on its facts. To change the one, give it other facts."""
+    """A declaration's facts, and `judge`'s verdict on them. For another verdict, make one with other facts."""
 
     def __init__(self, declaration: Declaration, record: AnyRecord | None, facts: Facts, package: str | None) -> None:
         self.declaration, self.record, self.facts = declaration, record, facts
@@ -71,10 +71,10 @@ def assess_record(
         if has_moved:
             facts = _cluttered(facts, "its folder has moved, and scons has yet to record that")
         if declaration.placement not in (None, record.layout.placement):
-            facts = _cluttered(facts, "its record does not say what commit= and PrebuiltSelect now do")
+            facts = _cluttered(facts, "commit= or PrebuiltSelect changed, and scons has yet to record that")
     if isinstance(record, Record) and record.observed:
         if set(record.observed.unseen) & (set(record.layout.acknowledged) ^ set(declaration.acknowledged)):
-            facts = _cluttered(facts, "its record does not say what acknowledge= now does")
+            facts = _cluttered(facts, "acknowledge= changed, and scons has yet to record that")
         try:
             now = look_again(declaration, record.observed, recipe.inputs(found.recipe), snapshot.digests)
             facts = facts._replace(observed=now)
@@ -100,7 +100,7 @@ def _cluttered(facts: Facts, reason: str) -> Facts:
 
 
 def assess_together(pairs: Iterable[tuple[Declaration, AnyRecord | None]], snapshot: Snapshot) -> list[Assessment]:
-    """A release drops a generated ONNX file too. The record that made it is not damaged by that."""
+    """Assess records as a group, so that a generated ONNX file which a release dropped does not count as damage."""
     found = [assess_record(declaration, record, snapshot) for declaration, record in pairs]
     steps = {each.declaration.path(name) for each in found for name in each.facts.vouched if name.endswith(".onnx")}
     return [_dropping(each, steps) for each in found] if steps else found
@@ -113,7 +113,7 @@ def _dropping(found: Assessment, paths: set[str]) -> Assessment:
 
 
 def _vouched(declaration: Declaration, present: Recipe, record: Record, snapshot: Snapshot) -> tuple[str, ...]:
-    """Absent generated inputs whose own record made the recorded bytes, from inputs that still hold."""
+    """The absent generated inputs that another record, itself still valid, says it made with the recorded digest."""
     if declaration.in_archive:
         return ()
     absent = [name for name in present.get("generated", ()) if not recipe.inputs(present).get(name)]
@@ -130,7 +130,7 @@ def _has_good_maker(declaration: Declaration, name: str, digest: str | None, sna
         if not isinstance(maker, Record) or not digest or maker.outputs.get(file) != digest:
             continue
         if recipe.inputs(maker.recipe).keys() & snapshot.vouching:
-            continue  # records that claim to have made each other must not loop
+            continue  # avoid a loop, if records claim to have made each other's inputs
         snapshot.vouching.add(name)
         found = assess_record(from_record(folder, maker), maker, snapshot)
         snapshot.vouching.discard(name)

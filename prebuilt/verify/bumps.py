@@ -1,4 +1,4 @@
-"""A change of tinygrad makes every build stale at once. It is told once, and each build only refers to it."""
+"""A change of tinygrad makes every build stale at once, so it is described once and each build refers to that."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _SHORT_COMMIT = 10
 
 
 def headlines(assessments: Iterable[Assessment]) -> list[str]:
-    """One for each tinygrad that was left behind."""
+    """One line for each distinct change of tinygrad."""
     by_files = {(each.package, *_changes(each)): each for each in sorted(assessments, key=_recorded_commit)}
     return list(filter(None, map(headline, by_files.values())))
 
@@ -34,7 +34,7 @@ def headline(found: Assessment) -> str:
 
 
 def in_brief(found: Assessment) -> Verdict:
-    """Its verdict, to follow the headline."""
+    """The verdict, with tinygrad's changed files shortened to "tinygrad changed", since the headline lists them."""
     if not (changes := _changes(found)):
         return found.verdict
     return found.verdict._replace(reasons=(_CHANGED, *(each for each in found.verdict.reasons if each not in changes)))

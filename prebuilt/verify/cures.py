@@ -14,12 +14,12 @@ from prebuilt.verify.assess import Assessment
 
 
 def for_all(assessments: Iterable[Assessment], scons: str = "") -> list[str]:
-    """Each line once."""
+    """The next steps for all the builds, without repeated lines."""
     return list(dict.fromkeys(line for found in assessments for line in cure(found, scons).splitlines()))
 
 
 def cure(found: Assessment, scons: str = "") -> str:
-    """Empty where the verdict's reasons name it. `scons` is the command that is running, if one is."""
+    """The next step, or "" if the verdict's reasons already give it. `scons` is the running command, if any."""
     declaration, judged = found.declaration, found.verdict
     if judged.ok or found.facts.input_faults or obstacles.outputs_in_lfs(found):
         return ""
@@ -34,7 +34,7 @@ def cure(found: Assessment, scons: str = "") -> str:
         return "there is no SConstruct here; build again where these were made, and install the result"
     if other_device := obstacles.other_device(found):
         return other_device
-    here = f"{scons} prebuilt"  # the default targets may leave it out
+    here = f"{scons} prebuilt"  # name our alias, since the default targets may leave this build out
     if judged.state is State.UNLOADABLE:  # its inputs are as recorded, so scons alone would reuse it
         here = scons = f"{scons} --prebuilt=force {shlex.quote(_target(found))}"
     gpu = "" if judged.state is State.UNTIDY else _absent_gpu(found)
@@ -49,7 +49,7 @@ def _absent_gpu(found: Assessment) -> str:
 
 
 def elsewhere(found: Assessment, gpu: str, scons: str) -> str:
-    """For a build whose GPU is not here."""
+    """The next step for a build whose GPU is not in this machine."""
     if gpu != "QCOM":
         return f"build it on a machine with a {gpu} GPU: {scons} --prebuilt-on=ssh://USER@HOST"
     if not _may_be_emulated(found):
@@ -62,7 +62,7 @@ def on_a_device(scons: str) -> str:
 
 
 def _may_be_emulated(found: Assessment) -> bool:
-    """Whether a device's pickle is here to take kernels from."""
+    """Whether the recorded QCOM pickle is here, so that the emulator can reuse its kernels."""
     record, outputs = found.record, found.facts.outputs
     if not record or record.target != "QCOM" or flags.target(found.declaration.flags) != "QCOM":
         return False
@@ -81,6 +81,6 @@ def _scons_for(root: str) -> str:
 
 
 def _target(found: Assessment) -> str:
-    """Its first output, as SCons knows it."""
+    """The build's first output, spelled as an SCons target."""
     path = os.path.join(found.declaration.folder, found.declaration.outputs[0])
     return os.path.relpath(path if os.path.exists(path) else path + files.MANIFEST, found.declaration.root)

@@ -32,7 +32,7 @@ def from_record(folder: str, record: AnyRecord) -> Declaration:
 
 
 def as_shipped(folder: str, record: AnyRecord, top: str) -> Declaration:
-    """Inputs count only if they are within `top`, the release's folder: what lies around it is not its tree.
+    """The declaration of a build in a release. Only inputs inside `top`, the release's folder, count.
 
     It cannot be compiled again, so a newer plugin leaves its recipe as it is.
     """
@@ -47,7 +47,10 @@ def as_shipped(folder: str, record: AnyRecord, top: str) -> Declaration:
 
 
 def _as_received(folder: str, record: Record) -> Declaration:
-    """On the tinygrad beside it, else that of the fork that we are in, else the one that it was received for."""
+    """A download's declaration.
+
+    Its tinygrad is the one beside it, else the current fork's, else the one that it was unpacked for.
+    """
     layout = record.layout
     declaration = as_shipped(folder, record, os.path.normpath(os.path.join(folder, layout.received_in)))
     last = os.path.normpath(os.path.join(folder, layout.root, layout.tinygrad))
@@ -56,7 +59,7 @@ def _as_received(folder: str, record: Record) -> Declaration:
 
 
 def tinygrad_here() -> str | None:
-    """That of the fork which the working folder is in."""
+    """The tinygrad checkout of the fork that holds the working folder."""
     root = find_root(os.getcwd())
     return root and os.path.join(root, tinygrad_tree.CHECKOUT)
 
@@ -95,7 +98,7 @@ def _from_legacy_record(folder: str, record: LegacyRecord) -> Declaration:
 
 
 def signature(declaration: Declaration, digests: Digests, spelling: str | None = None) -> str | None:
-    """The forks' signature, where the tree has all that it covers."""
+    """The signature that the forks' old script would compute, or None if a file that it covers is absent."""
     spec = kinds.spec_of(declaration.settings)
     if not isinstance(spec, ModelSpec):
         return None

@@ -29,7 +29,7 @@ def check_declarations(
 
 
 def _orphans(root: str, declarations: list[Declaration], snapshot: Snapshot) -> list[str]:
-    """Records that nothing declares. A build of a declared model for another device is no orphan."""
+    """Faults for records that no rule declares. A declared model's build for another device does not count."""
     declared = {(declaration.folder, declaration.name) for declaration in declarations}
     related = declared | {(os.path.dirname(folder), name) for folder, name in declared}
     faults = []

@@ -14,7 +14,7 @@ _PATH_IN_COMMAND = re.compile(rf"""(?:(?<={ROOT}/)|(?<=[\s"'=]))[\w.][\w./+-]*""
 
 
 def followed(record: Record, folder: str, root: str) -> Record:
-    """With the names that its inputs have now. Their digests stay, so the verdict still compares every byte."""
+    """The record, with its inputs' new paths. Their digests are kept, so the verdict still compares every byte."""
     shift = os.path.relpath(os.path.join(folder, record.layout.root), root)
     if shift == os.curdir or not is_inside(shift) or not record.is_sealed():
         return record
@@ -36,7 +36,7 @@ class _Move:
         self.root = root
 
     def name(self, name: str) -> str:
-        """A name has moved if its first part is in the new place, and either it is there or it is not in the old."""
+        """A path's new name. It has moved if its top folder has, unless the file exists only at the old path."""
         moved = os.path.join(self.shift, name)
         is_there, was_left = (os.path.lexists(os.path.join(self.root, each)) for each in (moved, name))
         return moved if name.partition(os.sep)[0] in self.moved and (is_there or not was_left) else name

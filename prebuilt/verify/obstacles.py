@@ -21,7 +21,7 @@ def other_device(found: Assessment) -> str:
         if record and (output.digest == record.outputs.get(name) or not output.digest):
             targets.add(record.target)
         elif name.endswith(".pkl") and output.parts:
-            # It may be another record's, which knows better: some pickles do not name their renderer.
+            # Prefer the word of another record that lists this file, since some pickles do not name their renderer.
             neighbours = check_file.in_folder(found.declaration.folder).records()
             owner = next((each for each in neighbours if each.outputs.get(name) == output.digest), None)
             targets.add(owner.target if owner else pickles.target_of(list(output.parts)))
@@ -72,7 +72,7 @@ def _in_lfs(names: list[str]) -> str:
 
 
 def require_whole_tree(found: Assessment) -> None:
-    """Every input is here to be read, and no output is still in Git LFS."""
+    """Raise unless every input can be read, and no input or output is still a Git LFS pointer."""
     for check in (unreadable_input, absent_inputs, outputs_in_lfs, inputs_in_lfs):
         if obstacle := check(found):
             raise PrebuiltError(obstacle)
@@ -83,5 +83,5 @@ def not_ready(name: str, when: Callable[[], object]) -> str:
         if when():
             return ""
     except Exception as error:
-        raise PrebuiltError(f"{name}: its when= function raised {error!r}\n{UNTOUCHED}") from None
+        raise PrebuiltError(f"{name}: its when= function raised {error!r}; mend that function\n{UNTOUCHED}") from None
     return f"its when= function says that the GPU is not there. {UNTOUCHED}\nconnect it, and run scons again"

@@ -103,7 +103,7 @@ def _release(path: str, checks: Checks) -> list[Assessment]:
 
 
 def _shown_in(release: str, inside: str, found: Assessment) -> Assessment:
-    """Named by its place in the archive, not by the folder that it was unpacked into."""
+    """The assessment, named by its path in the archive instead of the temporary folder that it was unpacked into."""
     declaration = found.declaration._replace(folder=os.path.join(release, inside))
     return Assessment(declaration, found.record, found.facts, found.package)
 

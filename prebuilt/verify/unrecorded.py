@@ -1,4 +1,4 @@
-"""Pickles whose records an unpack replaced. It lists them, since nothing else tells them from a fork's own files."""
+"""Pickles whose records an unpack replaced. They are listed in a file, or they would look like the fork's own."""
 
 import os
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ def render(names: Iterable[str]) -> bytes:
 
 
 def remaining(folder: files.StrPath) -> list[str]:
-    """Those of the list that are still there, and still have no record."""
+    """The listed pickles that still exist, and still have no record."""
     if not os.path.isfile(path := os.path.join(folder, LIST)):
         return []
     names = typed.parse(list[str], documents.read(path).get("pickles"), path, "pickles")

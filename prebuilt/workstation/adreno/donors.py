@@ -14,7 +14,7 @@ from prebuilt.storage import pickles
 from prebuilt.storage.inert import Inert
 from prebuilt.workstation.adreno import opencl
 
-# Before 0.14 a kernel's name ends in a count of its namesakes, which differs from one process to another.
+# Before tinygrad 0.14, kernels with the same name get a numeric suffix, which differs between processes.
 _NAMESAKES = re.compile(r"(__kernel void \w+?)n\d+\(")
 
 
@@ -45,13 +45,13 @@ def read(file: BinaryIO) -> list[Donor]:
             return Noted
 
         def persistent_load(self, _: Any) -> None:
-            """A buffer that is kept outside the opcodes."""
+            """Ignore a buffer that is stored outside the opcodes."""
 
     pickles.survey(file)
     pickles.opcodes_length(file)  # leaves the file at the first opcode
     try:
         Reader(file, buffers=itertools.repeat(b"")).load()
-    except Exception as error:  # whole opcodes can still make no sense, in any way
+    except Exception as error:  # well-formed opcodes can still raise any exception
         raise pickles.BrokenPickle(f"its opcodes cannot be followed ({error})") from None
     return [donor for each in made for donor in _as_donor(each)]
 

@@ -65,7 +65,7 @@ class Driver:
         return SimpleNamespace(timestamp=0)
 
     def _run(self) -> None:
-        """Go as far as the queue can: a batch waits for a signal that is set after it is submitted."""
+        """Run queued batches until one blocks. A batch can wait for a signal that is set only after it is submitted."""
         while self.submitted and not next(self.submitted[0], False):
             self.submitted.popleft()
         if self.fault:
@@ -73,7 +73,10 @@ class Driver:
             raise fault
 
     def _launch(self, registers: dict[int, int], loaded: dict[int, Block], counts: list[int]) -> None:
-        """A fault waits for the end of the queue: unless its signals are set, tinygrad hangs at exit."""
+        """Launch a kernel.
+
+        A fault is raised only once the queue has run, since tinygrad hangs at exit if signals stay unset.
+        """
         groups = (counts[0], counts[1], counts[2]) if counts else None
         try:
             if not self.fault:

@@ -29,14 +29,14 @@ class LoadedKernel(NamedTuple):
 
 class Gpu:
     def __init__(self, mesa: str | None, tell: Callable[[KernelRun], None]) -> None:
-        """`tell` hears of each kernel once."""
+        """`tell` is called once for each kernel, with how it was run."""
         self.mesa, self.tell, self.memory = mesa, tell, Memory()
         self.loaded: dict[int, LoadedKernel] = {}
         self.untranslated: list[LoadedKernel] = []
         self.translations: dict[bytes, Callable[[], Translation]] = {}
         self.twins: dict[int, Twin] = {}
         self.runs: set[KernelRun] = set()
-        self.is_idle = False  # then a launch is checked, and not run
+        self.is_idle = False  # if True, launches are checked but not run
         self.compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS))
 
     def register(self, kernel: kernels.Kernel, program: Program) -> None:
@@ -105,7 +105,7 @@ class Gpu:
             self.tell(run)
 
     def _translation(self, padded: bytes, mesa: str) -> Callable[[], Translation]:
-        """Starts it, and returns the call that waits for it."""
+        """Start translating a kernel, and return a function that waits for the result."""
         length = len(padded.rstrip(b"\0")) or 1
         code = padded[: length + -length % INSTRUCTION_BYTES]
         if code not in self.translations:

@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 def decode(
     registers: Mapping[int, int], code: Block, constants: Block, groups: Triple | None, memory: Memory
 ) -> Launch:
-    """`groups` is None for OpenCL's launch, which counts threads, so that its last group may be a part of one."""
+    """`groups` is None for an OpenCL launch, which counts threads instead, so its last group may be partial."""
 
     def pointer(register: int) -> int:
         return registers.get(register, 0) | registers.get(register + 1, 0) << 32
@@ -74,7 +74,7 @@ def decode(
         code=memory.read(pointer(_CODE), code.size, "code"),
         entry=registers[_ENTRY],
         constants_address=constants.address,
-        # tinygrad loads all 4 KiB, however few are its own
+        # tinygrad always loads 4 KiB, even if the constants are shorter
         constants=memory.read(constants.address, min(constants.size, memory.room(constants.address)), "constants"),
         total=(groups[0] * x, groups[1] * y, groups[2] * z) if groups else total,
         group_size=(x, y, z),

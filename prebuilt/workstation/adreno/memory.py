@@ -32,7 +32,7 @@ class Memory:
 
     @functools.cached_property
     def spans(self) -> "ctypes.Array[ctypes.c_uint64]":
-        """Start, size, start, size..., in order. A caller's own memory may be mapped twice, and is then joined."""
+        """The mapped ranges as a sorted array of start, size, start, size. Overlapping ranges are merged."""
         found: list[int] = []
         for start, size in self._mapped:
             if found and start < found[-2] + found[-1]:

@@ -1,4 +1,4 @@
-"""C for this CPU: compiled so that it computes the same on any PC, and kept in the kernel cache."""
+"""Compiles C for this CPU, with options that give the same results on any PC, and caches the code."""
 
 import ctypes
 import functools
@@ -29,18 +29,20 @@ def compile_c(source: str) -> bytes:
     command = [os.environ.get("CC", "clang"), "-c", "-x", "c", "-O2", "-w", *options, "-", "-o", "-"]
     done = subprocess.run(command, input=source.encode(), capture_output=True)
     if done.returncode:
-        raise PrebuiltError(f"clang failed on a kernel: {done.stderr.decode(errors='replace'):.600}")
+        raise PrebuiltError(
+            f"clang failed on a kernel: {done.stderr.decode(errors='replace'):.600}", "try another clang"
+        )
     try:
         return runtime.linked(done.stdout)
     except RuntimeError as error:
         raise PrebuiltError(
             f"this CPU lacks an instruction that Adreno kernels need, such as F16C ({error})",
-            "use another, or a device",
+            "use another PC, or a device",
         ) from None
 
 
 def cached(what: bytes, make: Callable[[], bytes]) -> bytes:
-    """`what` stands for the source. The cache's folder is already named for tinygrad, clang and the CPU."""
+    """Return `make()`, cached under `what`. The cache's folder already depends on tinygrad, clang and the CPU."""
     key = entries.key_of(_own_digest(), what)
     if (saved := entries.read(key)) is None:
         entries.write(key, saved := make())
@@ -49,7 +51,7 @@ def cached(what: bytes, make: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _own_digest() -> bytes:
-    """This file holds the compiler's options."""
+    """This file's digest, for cache keys, because it holds the compiler's options."""
     return digests.of_bytes([__file__]).encode()
 
 
@@ -61,7 +63,7 @@ class NativeFunction:
         self.memory.write(code)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         if _libc().mprotect(ctypes.c_void_p(self.address), len(code), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise PrebuiltError("this system forbids running generated code", "use another, or a device")
+            raise PrebuiltError("this system forbids running generated code", "use another PC, or a device")
 
     def __call__(self, *pointers: object) -> None:
         ctypes.CFUNCTYPE(None)(self.address)(*pointers)
@@ -73,7 +75,7 @@ def function_of(source: str) -> NativeFunction:
 
 @functools.cache
 def library_function(name: str) -> int:
-    """The address of one of the C library's."""
+    """The address of a function in the C library."""
     return ctypes.cast(_libc()[name], ctypes.c_void_p).value or 0
 
 

@@ -38,7 +38,7 @@ def for_source(text: str) -> bytes:
 
 
 def names_in(file: BinaryIO) -> set[str]:
-    """The kernels whose placeholders are in a file, whatever kind of pickle it is. Namesakes are numbered."""
+    """The names of the kernels that have placeholders in a pickle of any container. Repeated names are numbered."""
     labels, tail = set(), b""
     while block := file.read(1 << 22):
         labels.update(_NAMED.findall(tail + block))

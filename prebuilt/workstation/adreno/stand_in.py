@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def _stand_in(tinygrad: ModuleType) -> None:
-    """Fails the import of a tinygrad that it does not fit, and so before any compile."""
+    """Install the stand-in driver. If it does not fit this tinygrad, the import fails, before any compile starts."""
     from prebuilt.workstation.adreno.driver import Driver
 
     if not hasattr(tinygrad, "Device"):
@@ -71,7 +71,10 @@ def ran_on() -> tuple[RanOn, tuple[str, ...]]:
 
 
 def not_emulating_captures() -> Patches:
-    """For a compiler that keeps no result of its capturing call. The kernels that prepare weights still run."""
+    """Skip the kernels of a JIT's capturing call, for a compiler that discards its result.
+
+    Those that prepare weights still run.
+    """
     from tinygrad import Device
 
     def idly(call: Any, *arguments: Any) -> Any:
@@ -90,7 +93,7 @@ def not_emulating_captures() -> Patches:
 
 
 def _tell(run: adreno.KernelRun) -> None:
-    """The console hears of each twin once in a job."""
+    """Note how a kernel ran, and tell the user of each CPU twin once in a job."""
     if run.how is adreno.How.TWIN and run not in adreno.noted(SETTINGS.scratch):
         progress.notice(f"{run.kernel} runs as a CPU twin: {run.why}")
     adreno.note(SETTINGS.scratch, run)

@@ -31,7 +31,7 @@ from prebuilt.verify.assess import assess
 from prebuilt.workstation.hub import aihub_steps, building, model_source
 from prebuilt.workstation.hub.tasks import STEPS, InputSpec, Steps
 
-_TABLES = ("device", "input_specs", "options", "job_names", "budgets", "thresholds")  # the kind checks these
+_TABLES = ("device", "input_specs", "options", "job_names", "budgets", "thresholds")  # kinds/aihub.py validates these
 _PATHS = ("model", "calibration", "samples", "out_dir")
 
 

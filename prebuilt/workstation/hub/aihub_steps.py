@@ -30,7 +30,7 @@ def run(spec: AIHubSpec, job: Job) -> Built:
 def run_steps(
     spec: AIHubSpec, job: Job, wanted: Collection[Step], download: Path | None, outputs: Path | None
 ) -> tuple[Done, Agreed | None]:
-    """The steps named, after those that they need."""
+    """Run the wanted steps, and first those that they need."""
     sampling, validates = spec.sampling, Step.VALIDATE in wanted
     original, runs = Original(job, sampling.shapes, sampling.input_name), validates or Step.PROFILE in wanted
     graph = original.graph

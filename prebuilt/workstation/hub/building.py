@@ -38,7 +38,7 @@ def given_keywords(arguments: argparse.Namespace) -> dict[str, object]:
 
 
 def declare(read: Callable[[str, Keywords], Derived], model: Path, given: Keywords) -> tuple[Declaration, Spec]:
-    """Names are from the nearest SConstruct above the model, so that the same SConscript line reuses the build."""
+    """Declare the build with paths from the nearest SConstruct, so that an SConscript with the same call reuses it."""
     tops = (folder for folder in model.resolve().parents if (folder / "SConstruct").is_file())
     root = str(next(tops, model.resolve().parent))
     names = {part: name_in_tree(root, str(given[part])) for part in ("calibration", "samples") if given.get(part)}

@@ -17,7 +17,7 @@ _CREATORS = ("create_quantize_job", "create_compile_job", "create_link_job", "cr
 
 @contextlib.contextmanager
 def connected(timeout: float, again: bool) -> Iterator["Hub"]:
-    """Everything that the SDK prints or raises passes through here, where the token is taken out."""
+    """Yield a client. All that the SDK prints or raises passes through here, so that the API token can be removed."""
     try:
         import qai_hub
         from qai_hub import api_utils
@@ -53,7 +53,10 @@ class Hub:
         self.may_submit = True
 
     def _entry(self, identity: object) -> str:
-        """`identity` is all that decides the thing, the ids of its inputs among that."""
+        """The ledger's file for an upload or job.
+
+        `identity` is everything that determines it, its inputs' ids included.
+        """
         account = self.client.config.api_url, digests.sha256(self.client.config.api_token.encode())
         return os.path.join(SETTINGS.cache, "aihub", documents.digest([account, identity]))
 
@@ -70,7 +73,7 @@ class Hub:
             os.unlink(self._entry(identity))
 
     def _known(self, identity: object, get: Callable[[str], Any]) -> Any:
-        """None also if it has since been deleted there."""
+        """The upload or job in the ledger. None if there is none, or if it has been deleted on AI Hub."""
         try:
             return get(known) if (known := self._recall(identity)) else None
         except self.sdk.UserError as error:
@@ -125,7 +128,7 @@ class Hub:
 
     @contextlib.contextmanager
     def _noting(self, identity: object) -> Iterator[None]:
-        """Save the id as it arrives: the SDK makes more requests, which can fail, before it returns a job."""
+        """Save a job's id as soon as it exists, since the SDK makes more requests, which can fail, before it returns."""
         api = self.sdk.public_rest_api
         originals = {name: getattr(api, name) for name in _CREATORS}
 

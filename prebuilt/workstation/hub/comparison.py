@@ -1,4 +1,4 @@
-"""Holds a model made from another, by INT8 or by AI Hub, to the original's outputs."""
+"""Compares a model that was made by INT8 or AI Hub with the original."""
 
 import tempfile
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Original:
         return Path(tempfile.mkdtemp(dir=self.job.stage.path))
 
     def samples(self, name: str, with_reference: bool) -> Prepared:
-        """With no name, synthetic ones."""
+        """Prepare the named samples, or synthetic ones if the name is empty."""
         path = self.job.declaration.path(name) if name else None
         digest = self.job.model_digest if with_reference else None
         request = Prepare(path, self.interface, self.source, self.scratch(), digest, input_name=self.input_name)

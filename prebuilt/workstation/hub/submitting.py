@@ -54,7 +54,9 @@ def _uploadable(source: ModelFile) -> str:
     if not source.external:
         return str(source.path)
     if len(source.external) > 1 or not source.external[0].endswith(".data") or "/" in source.external[0]:
-        raise PrebuiltError(f"it takes one external file, named *.data, not {source.external}", "export the model so")
+        raise PrebuiltError(
+            f"it takes one external file, named *.data, not {source.external}", "export the model in that form"
+        )
     folder = os.path.join(tempfile.mkdtemp(dir="."), "model.onnx")
     return str(shutil.copytree(os.path.dirname(source.path), folder))
 
@@ -76,11 +78,14 @@ class _Steps:
         if not (able := [device for device in found if framework in device.attributes]):
             fault = f"no device that matches {wanted} has {framework}" if found else f"no device matches {wanted}"
             raise PrebuiltError(f"{fault}", "qai-hub list-devices shows them all")
-        # The same one each time, or a resumed run would not find its jobs.
+        # Choose the same device each time, or a resumed run would not find its jobs.
         return max(able, key=lambda device: (device.name, [part.zfill(9) for part in device.os.split(".")]))
 
     def begins(self, step: Step) -> bool:
-        """Whether to go through the step. Before the first one, a given model stands for it, or the ledger does."""
+        """Whether to enter the step.
+
+        Steps before the first one submit nothing: they use --model-id, or jobs in the ledger.
+        """
         self.hub.may_submit = not step.is_before(self.first)
         return self.hub.may_submit or not self.target.model_id
 
@@ -124,7 +129,10 @@ class _Steps:
         return job.get_target_model()
 
     def _iterations(self, samples: int) -> str:
-        """The service divides its iterations by the number of samples, which would leave too few for a latency."""
+        """The option for more iterations.
+
+        AI Hub divides them among the samples, which leaves too few to measure latency.
+        """
         if samples == 1 or _ITERATIONS_OPTION in self.target.options.get("inference", ""):
             return ""
         return f"{_ITERATIONS_OPTION} {_ITERATIONS * samples}"
@@ -157,7 +165,7 @@ class _Steps:
 
 
 def _save_outputs(entries: Json, names: tuple[str, ...], count: int, destination: Path) -> Stacks:
-    """A compiled model may have renamed its outputs; their order stays."""
+    """Save the outputs by name or, if the compiled model renamed them, by order."""
     columns = [entries[name] for name in names] if set(names) <= entries.keys() else list(entries.values())
     if len(columns) != len(names) or any(len(column) != count for column in columns):
         sizes = {name: len(column) for name, column in entries.items()}
@@ -193,7 +201,7 @@ def _download(model: Any, destination: Path) -> None:
 
 
 def _unzip_onnx(path: Path) -> Path:
-    """As one file, whatever the archive's layout. zipfile keeps members inside the folder, and makes no links."""
+    """Unzip a model into one ONNX file. zipfile extracts nothing outside the folder, and makes no links."""
     with zipfile.ZipFile(path) as archive:
         archive.extractall(folder := path.with_name("unzipped"))
     (model,) = folder.rglob("*.onnx")

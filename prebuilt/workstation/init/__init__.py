@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     host = Host(Path(arguments.root).resolve())
-    # Each step does its work as it yields, so what was done has been said if a later one fails.
+    # Print each step as it is done, so that the user knows what has changed if a later one fails.
     for message in undoing.undo(host) if arguments.undo else _set_up(host, arguments):
         print(message, flush=True)
     return 0

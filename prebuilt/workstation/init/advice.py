@@ -14,7 +14,7 @@ from prebuilt.workstation.init.switching import ALONE
 
 
 def rules(host: Host) -> Iterator[str]:
-    """Only running an SConscript tells what it declares."""
+    """List the tree's rules by running scons, since only running an SConscript shows what it declares."""
     command = [sys.executable, "-m", "SCons", "-n", "-s", "-f", f"site_scons/{ALONE}", "prebuilt-rules"]
     listed = subprocess.run(command, cwd=host.root, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     yield from listed.stdout.splitlines()
@@ -51,7 +51,10 @@ def for_unrecorded(host: Host) -> Iterator[str]:
 
 
 def for_linters(host: Host) -> Iterator[str]:
-    """ruff reads a setting in the vendored folder. These read none there."""
+    """Say how to exclude our files from the fork's linters.
+
+    ruff needs no advice: we put a setting in the vendored folder.
+    """
     configured = "".join(finding.text_of(host.root / name) for name in ("pyproject.toml", "scripts/lint/lint.sh"))
     vendored = [own_files.VENDORED] if own_files.is_vendored(host.root) else []
     if "codespell" in configured:

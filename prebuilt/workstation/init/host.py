@@ -42,7 +42,10 @@ class Host:
 
 
 def checked_models(script: Path) -> list[str]:
-    """Those that a fork's check script lists, else those beside it that are built, else those that could be."""
+    """The model names in the fork's check script.
+
+    Failing that, the built models beside it, or else all ONNX files there.
+    """
     for node in _parsed(script).body:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "MODEL_NAMES":
             with contextlib.suppress(ValueError, TypeError):

@@ -73,7 +73,7 @@ def vendor(root: Path) -> str:
 
 
 def _remove(path: Path) -> None:
-    """With its folder, if it was the last."""
+    """Delete the file, and its folder if that is then empty."""
     path.unlink()
     shutil.rmtree(path.with_name("__pycache__"), ignore_errors=True)
     with contextlib.suppress(OSError):

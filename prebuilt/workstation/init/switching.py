@@ -1,4 +1,4 @@
-"""What init adds to a tree. All of it is in files of our own, so that no merge from upstream meets it."""
+"""What init adds to a tree. It goes in files of our own, so that a merge from upstream cannot conflict with it."""
 
 import json
 import re
@@ -39,9 +39,10 @@ def vendor(host: Host) -> Iterator[str]:
 
 
 def write_helpers(host: Host) -> Iterator[str]:
-    """None of these changes what scons does."""
+    """Write the helper files, none of which changes what a plain scons does."""
     yield own_files.write(host.root, host.site / TOOL, own_files.template("tool"))
-    if not (host.rewritten and (host.site / ALONE).exists()):  # that one was written for those rules
+    # Keep the one that an earlier init wrote for its own rules.
+    if not (host.rewritten and (host.site / ALONE).exists()):
         yield own_files.write(host.root, host.site / ALONE, own_files.template("sconstruct"))
     if script := host.check_script:
         depth = len(script.relative_to(host.root).parts) - 2
@@ -63,7 +64,7 @@ def switch(host: Host, added_flags: str | None) -> Iterator[str]:
     if host.check_script and (models := host.check_script.with_name("models")).is_dir():
         yield own_files.write(host.root, models / ".gitattributes", git_files.TEXTS[".gitattributes"])
         kept = (output for record in check_file.in_folder(models).records() for output in record.outputs)
-        if not (models / ".gitignore").exists():  # the rest of that folder is this machine's
+        if not (models / ".gitignore").exists():  # everything else in that folder is built for this machine only
             lines = (f"!/{name}*\n" for name in (check_file.NAME, *kept))
             yield own_files.write(host.root, models / ".gitignore", "".join(lines))
 
@@ -77,7 +78,7 @@ def with_flags(text: str, spelled: str) -> str:
 
 
 def add_to_rewritten(host: Host, added_flags: str) -> Iterator[str]:
-    """An SConscript that an earlier init wrote keeps the device's flags in one line."""
+    """Add flags to the DEVICE_FLAGS line of each SConscript that an earlier init wrote."""
     for path in host.rewritten:
         text = path.read_bytes().decode(errors="surrogateescape")
         if not (found := re.search(r"^DEVICE_FLAGS = '(.*)'", text, re.MULTILINE)):
@@ -88,7 +89,7 @@ def add_to_rewritten(host: Host, added_flags: str) -> Iterator[str]:
 
 
 def set_merge_driver(host: Host) -> str:
-    """git keeps this for each clone, outside the tree. Returns what to tell the user."""
+    """Set the merge driver in git's config, which is separate in each clone. Returns what to tell the user."""
     program = "PYTHONPATH=site_scons python3 -m prebuilt" if own_files.is_vendored(host.root) else "prebuilt"
     if not (host.root / ".git").exists():
         return "this is not the top of a git checkout, so the merge driver is not set; in a clone, run prebuilt init"

@@ -1,4 +1,4 @@
-"""prebuilt init --undo: takes out what init and the builds added, but for committed builds."""
+"""prebuilt init --undo: removes what init and the builds added, except committed builds."""
 
 import contextlib
 import os

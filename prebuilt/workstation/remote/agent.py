@@ -158,7 +158,7 @@ def main() -> None:
     finally:
         if work:
             shutil.rmtree(work, ignore_errors=True)
-        os._exit(0)  # the listener is still reading
+        os._exit(0)  # a normal exit would wait for the thread that reads stdin
 
 
 if __name__ == "__main__":

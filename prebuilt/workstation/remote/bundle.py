@@ -27,11 +27,14 @@ class Bundle:
         self._stamps: dict[str, digests.Stamp] = {}
 
     def add(self, folder: str, path: str) -> None:
-        """A file in whatever form it has."""
+        """Add a file, whole or in chunks."""
         self.paths |= {os.path.join(folder, os.path.basename(form)): form for form in files.forms(path)}
 
     def add_trial(self, request: Measurement, outputs: list[str]) -> Measurement:
-        """Returns the request as the far side needs it. It has the reference outputs, and so needs no onnxruntime."""
+        """Add a trial's files, and return its request with remote paths.
+
+        Reference outputs are sent, so that side needs no onnxruntime.
+        """
         near = request.pickle.parent if isinstance(request, Measure) else request.folder
         for name in outputs:
             self.add("outputs", str(near / name))
@@ -46,14 +49,14 @@ class Bundle:
         return _moved(request, lambda path: "outputs" / path.relative_to(near), add_stacks)
 
     def add_tree(self, declaration: Declaration, made_from: recipe.Recipe, package: str, inputs: bool) -> Declaration:
-        """tinygrad, and if asked the inputs. Returns the declaration as the far side needs it."""
+        """Add tinygrad and, with `inputs`, the rule's inputs. Returns the declaration with remote paths."""
         reached: dict[str, str] = {}
         for script in recipe.inputs(made_from, recipe.Role.SCRIPT) if inputs else ():
-            # Uncut: what ignore_imports keeps out of the key is imported all the same.
+            # Send the modules in ignore_imports too: they are not in the key, but the script still imports them.
             reached |= scan.reached_by(declaration, script, package, Snapshot(Digests()), cut=False)
         names = {*recipe.inputs(made_from), *(os.path.relpath(real, declaration.root) for real in reached.values())}
         folder = os.path.relpath(declaration.folder, declaration.root)
-        # Deep enough that a name which climbs out of the tree stays in the job's folder.
+        # Nest the root deeply enough that a path with ".." stays inside the job's folder.
         root = "tree" + "/_" * max(
             name.split(os.sep).count(os.pardir) for name in (*names, folder, made_from.get("checksums", ""))
         )
@@ -77,7 +80,7 @@ class Bundle:
         return declaration._replace(root=root, folder=far(folder), tinygrad=checkout, in_archive=False)
 
     def add_names(self, near: Declaration, far: Declaration, names: Iterable[str]) -> list[str]:
-        """More of the tree, with the links that lead there. Returns the names that the far side did not have."""
+        """Add more files of the tree, and the links that lead to them. Returns those that were not in the bundle."""
         added, own, package = [], own_files(near), os.path.join(str(far.tinygrad), "tinygrad", "")
         made = {str(parent) for name in (*self.paths, f"{far.folder}/_") for parent in Path(name).parents}
         for spelled in (name for name in names if not os.path.isabs(name)):
@@ -102,7 +105,7 @@ class Bundle:
         return len(self.paths) + len(self.folders) + len(self.links)
 
     def has_changed(self, place: str) -> bool:
-        """Since it was sent."""
+        """Whether the local file has changed since it was sent."""
         path = self.paths.get(place)
         return path is not None and (not os.path.exists(path) or digests.stamp(path)[:-1] != self._stamps[place][:-1])
 
@@ -116,7 +119,7 @@ class Bundle:
 
 
 def relocated(request: Measurement, folder: str) -> Measurement:
-    """With its files where they lie in a far job's folder."""
+    """The request, with its paths inside a remote job's folder."""
     return _moved(request, Path(folder).joinpath, lambda stacks: stacks._replace(folder=folder / stacks.folder))
 
 

@@ -104,7 +104,7 @@ class Conversation:
         return data
 
     def _message(self) -> Json:
-        """Lines without the mark are a login script's chatter."""
+        """Read the next message, skipping lines without the mark, such as a login script's output."""
         while True:
             while (end := self._pending.find(b"\n")) < 0:
                 self._fill()

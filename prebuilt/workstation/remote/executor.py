@@ -1,4 +1,4 @@
-"""Runs a job on another machine, and checks its outputs into the stage here."""
+"""Runs a job on another machine, and copies its outputs into the local stage, checking their digests."""
 
 import os
 import urllib.parse
@@ -36,7 +36,9 @@ def _parse(url: str) -> tuple[urllib.parse.SplitResult, dict[str, str]]:
             return parts, settings
     except ValueError:
         pass
-    raise UsageError(f"{redacted(url)} is no place to build", "write ssh://user@host[:port] or dask://scheduler:port")
+    raise UsageError(
+        f"{redacted(url)} is not an address to build on", "write ssh://user@host[:port] or dask://scheduler:port"
+    )
 
 
 def _send(
@@ -65,7 +67,7 @@ def _send(
 
 
 class Remote:
-    """A job without tinygrad stays here: it has no device to go to."""
+    """Runs jobs on another machine. A job without tinygrad runs locally, since it needs no device."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -75,7 +77,7 @@ class Remote:
         return str(_parse(self.url)[0].hostname)
 
     def absent_gpu(self, job: Job) -> str:
-        return ""  # the far side says
+        return ""  # the remote machine checks this itself
 
     def compile(self, job: Job, spec: Spec) -> Built:
         outputs = {name: job.stage.out / name for name in spec.outputs}

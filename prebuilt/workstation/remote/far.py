@@ -51,7 +51,7 @@ def run(request: object, folder: str, link: Link) -> None:
     else:
         link.send({"result": typed.to_json(answer)})
     finally:
-        if len(os.listdir(os.path.dirname(folder))) == 1:  # else the last of the jobs does it
+        if len(os.listdir(os.path.dirname(folder))) == 1:  # only the last running job trims the cache
             cache.evict(cache.folder(), cache.limit())
 
 

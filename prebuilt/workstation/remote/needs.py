@@ -35,18 +35,19 @@ def at_first(job: Job) -> set[str]:
 
 
 def _is_large_model(path: str) -> bool:
-    """Other rules' models and pickles are most of a tree's bytes."""
+    """Whether it is a large model or pickle. These are most of a tree's bytes, so they are not sent unasked."""
     if not files.whole_name(path).endswith((".onnx", ".pkl")):
         return False
     return files.whole_name(path) != path or not os.path.isfile(path) or os.path.getsize(path) > _SMALL_MODEL_BYTES
 
 
 def asked_for(job: Job, seen: Sightings) -> Iterator[str]:
-    """What the far side lacked, or may have. Whether this side has it is for the bundle to see."""
+    """The files that the remote job looked for and may have lacked. The bundle checks which exist here."""
     root = job.declaration.root
     yield from seen.missed
     if (asked := job.declaration.qualification) and asked.samples in seen.missed:
-        yield from files_matching(root, glob.escape(asked.samples))  # a whole set, in one more run
+        # Send the whole sample set, so that one more run suffices.
+        yield from files_matching(root, glob.escape(asked.samples))
     for name in seen.sought:
         yield name
         if name.endswith(".py"):
@@ -59,7 +60,7 @@ def asked_for(job: Job, seen: Sightings) -> Iterator[str]:
 
 
 def _module_forms(root: str, stem: str) -> Iterator[str]:
-    """A package, a compiled module, or the archive that holds it."""
+    """The files that could provide a module: a package, a compiled module, or an archive."""
     if os.path.isdir(os.path.join(root, stem)):
         yield stem
     for folder, module in (os.path.split(stem), (stem, "__init__")):
@@ -72,7 +73,7 @@ def _module_forms(root: str, stem: str) -> Iterator[str]:
 
 
 def named_in(log: Iterable[str], far_root: str) -> Iterator[str]:
-    """After a failure: native code tells which file it missed only by naming it."""
+    """The file names in a failed job's log. That is the only way to learn which file native code missed."""
     for line in log:
         for word in re.findall(r"[\w./+-]+\.\w+", line):
             yield word.rpartition(f"/{far_root}/")[2]

@@ -33,7 +33,7 @@ class _Task:
         self._staffed = self._checked = time.monotonic()
 
     def next_attempt(self) -> str | None:
-        """Raises once none can come."""
+        """The next attempt at the job, if one has started. Raises when no more can come."""
         if time.monotonic() - self._checked > 1:
             self._checked = time.monotonic()
             if self.kind in offered(self.client):
@@ -102,7 +102,7 @@ def run(
             return _attempts(_Task(distributed, client, kind), talk, tick, say) | {"slots": slots}
     except PrebuiltError:
         raise
-    except Exception as error:  # Dask's own kinds: a closed connection, a task that killed its workers
+    except Exception as error:  # Dask raises many types: a closed connection, a task that killed its workers
         cause = str(error).partition("\n")[0][:300]
         raise PrebuiltError(f"{type(error).__name__}: {cause}", "check the scheduler and its workers") from None
 
@@ -122,6 +122,8 @@ def _attempts(
             attempt = newer.args[0]
             say("its worker was lost, and another runs it again")
         except LinkLost:
-            raise PrebuiltError("the job's process ended on the worker", "it needs Python 3.11 or later") from None
+            raise PrebuiltError(
+                "the job's process ended on the worker", "check that it has Python 3.11 or later"
+            ) from None
         finally:
             queues.close()

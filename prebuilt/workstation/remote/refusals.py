@@ -7,7 +7,7 @@ from prebuilt.errors import PrebuiltError
 
 
 class Withheld(Exception):
-    """A 403 that stands for a 404: S3 tells only those who may list a bucket that a key is not in it."""
+    """A 403 that may mean 404: S3 answers 404 only to those who may list the bucket."""
 
 
 class Refusal(NamedTuple):
@@ -24,12 +24,15 @@ class Refusal(NamedTuple):
 
     @property
     def hides_a_miss(self) -> bool:
-        """Bad credentials have other codes. An expired link or a refusal to read has another message."""
+        """Whether this 403 may only mean a missing entry.
+
+        Bad credentials and expired links have other codes or messages.
+        """
         is_vague = self.message in ("", "Access Denied") or "s3:ListBucket" in self.message
         return (self.status, self.code) == (403, "AccessDenied") and is_vague
 
     def error(self) -> PrebuiltError:
-        """The message is left out: it can quote a key."""
+        """The error to show. It leaves out the server's message, which can quote an access key."""
         code = f", {self.code}" if self.code.isalpha() else ""
         permission = re.search(r"\bs3:[A-Z]\w+", self.message)
         cure = f"allow {permission[0]}" if permission else "check the credentials"

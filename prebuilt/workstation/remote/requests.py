@@ -10,7 +10,7 @@ from prebuilt.machine import Cpu
 from prebuilt.records.built import Built
 from prebuilt.records.recipe import Recipe
 
-SIGHTINGS, QUESTION = "/sightings", "/question"  # among the files that come back, names that no output can have
+SIGHTINGS, QUESTION = "/sightings", "/question"  # returned files whose names cannot clash with an output's
 
 
 class Work(NamedTuple):
@@ -18,9 +18,9 @@ class Work(NamedTuple):
     recipe: Recipe
     cpu: Cpu  # the near side's
     measure: Measurement | None = None  # None for a compile
-    variables: tuple[str, ...] = ()  # the names alone of scons's ENV, for the notice about those that are read
+    variables: tuple[str, ...] = ()  # the names in scons's ENV, without values, to warn of those that are read
     cache_use: CacheUse | None = None
-    has_onnxruntime: bool = False  # the near side, which then answers the far side's questions
+    has_onnxruntime: bool = False  # whether the near side has it, and so can run it for the far side
 
 
 class Request(NamedTuple):

@@ -39,7 +39,7 @@ def _command(url: urllib.parse.SplitResult, python: str | None) -> list[str]:
         raise PrebuiltError("ssh is not installed", "install OpenSSH's client")
     if url.password:
         raise UsageError("a password in the address is not used", "set up a key for ssh")
-    # Batch mode never asks, so an unknown host key is refused. The far shell sees no name of any file.
+    # Batch mode never prompts, so an unknown host key is refused. No file name passes through the remote shell.
     options = [
         "-T",
         "-e",

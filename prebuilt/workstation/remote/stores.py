@@ -1,4 +1,4 @@
-"""Shared stores: a folder, HTTP, or S3, behind one bound on waiting."""
+"""Shared stores: a folder, HTTP or S3, all with the same time-outs."""
 
 import base64
 import contextlib
@@ -105,8 +105,8 @@ class S3:
         except ImportError:
             raise missing_extra("an s3:// address", "obstore", "s3") from None
         self.denied = obstore.exceptions.PermissionDeniedError
-        # Its own limit is 30 s for a request with its whole body. Ours, in Bounded, grows with the size.
-        # It is set in the environment, because any client_options would replace all that come from there.
+        # obstore allows 30 s for a whole request. Raise that, since Bounded has a limit that grows with the size.
+        # Use the environment, because passing client_options would discard the settings that come from there.
         os.environ.setdefault("AWS_TIMEOUT", f"{patience() + MAX_BYTES / _SLOWEST:.0f}s")
         self.client = obstore.store.S3Store.from_url(redacted(url), retry_config={"max_retries": 1})
 
@@ -136,7 +136,7 @@ class Bounded:
         self.withholds_misses = False
 
     def get(self, name: str, destination: Path) -> bool:
-        # Under another name: a transfer that we gave up on may still be writing.
+        # Download under a temporary name, since a transfer that we gave up on may still be writing.
         partial = destination.with_name(f".{os.urandom(6).hex()}")
         partial.touch()
         try:
@@ -155,11 +155,14 @@ class Bounded:
 
     def put(self, name: str, source: Path) -> None:
         if source.stat().st_size > MAX_BYTES:
-            raise Miss(f"an object is over the limit of {MAX_BYTES >> 30} GiB", "nobody could fetch it, so commit it")
+            raise Miss(
+                f"an object is over the limit of {MAX_BYTES >> 30} GiB",
+                "no fetch would accept it, so commit it instead",
+            )
         self._call("put", lambda: self.store.put(name, source), lambda: source.stat().st_size)
 
     def _call(self, kind: str, action: Callable[[], T], size: Callable[[], int]) -> T:
-        """In a thread, because a name lookup or a dead network folder has no time-out of its own."""
+        """Run the action in a thread, because a DNS lookup or a dead network folder never times out by itself."""
         if self.failed & {"get", kind}:
             raise GivenUp("it is down")
         results: list[T] = []
@@ -200,7 +203,7 @@ def open_store(url: str, console: Console) -> Bounded:
         raise
     except Exception:
         raise UsageError(
-            f"{redacted(url)} is no store", "name a folder, or an http://, https:// or s3:// address"
+            f"{redacted(url)} is not a store's address", "name a folder, or an http://, https:// or s3:// address"
         ) from None
     return Bounded(store, redacted(url), console)
 
