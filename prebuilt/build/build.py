@@ -164,9 +164,7 @@ class Build:
                 raise _Excused(f"{self.name} is not built: {obstacle}")
             # Only a generated input is absent: its rule was skipped.
             if not obstacles.absent_inputs(found, but_generated=True):
-                raise _Excused(
-                    f"{self._why(found)}\nit needs the output of a rule that was not built: {obstacle.partition(';')[0]}"
-                )
+                raise _Excused(f"{self._why(found)}\nit needs another build first: {obstacle.partition(';')[0]}")
             raise self._cannot(found, obstacle)
         return False
 

@@ -96,7 +96,7 @@ def _measure(arguments: argparse.Namespace, trial: Trial) -> tuple[Receipt, list
 
 
 def _would_replace_better(receipt: Receipt, found: Assessment) -> bool:
-    """Whether the recorded receipt is stronger: a real pilot against a rehearsal, or the target against the emulator."""
+    """Whether the recorded receipt is stronger: a real pilot beats a rehearsal, and the target beats the emulator."""
     gathered = evidence.gather(found.declaration, found.record, found.declaration.folder, Digests())
     if not (held := gathered.summaries.get(receipt.kind)) or receipt.kind in gathered.faults:
         return False

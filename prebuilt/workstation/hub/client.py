@@ -128,7 +128,7 @@ class Hub:
 
     @contextlib.contextmanager
     def _noting(self, identity: object) -> Iterator[None]:
-        """Save a job's id as soon as it exists, since the SDK makes more requests, which can fail, before it returns."""
+        """Save a job's id at once, since the SDK makes more requests, which can fail, before it returns."""
         api = self.sdk.public_rest_api
         originals = {name: getattr(api, name) for name in _CREATORS}
 
