@@ -1,6 +1,7 @@
 """Ordinary ONNX files through scons, with the built-in compiler and with a host's."""
 
 import pickle
+import platform
 
 import models
 import numpy as np
@@ -224,3 +225,13 @@ def test_a_made_up_mask_has_no_empty_row(tree):
     inputs = {"x": (FLOAT, [32, 2]), "mask": (TensorProto.BOOL, [32, 2])}
     declare(tree, models.graph(nodes, inputs, {"y": (FLOAT, [32, 2])}, {"never": np.float32(-np.inf)}))
     assert tree.compiled() == ["m"]
+
+
+@slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs do not stop at a division by zero")
+def test_a_divisor_that_only_made_up_inputs_make_zero_is_checked_on_the_samples(tree):
+    nodes = [("Cast", "x", "whole", {"to": INT64}), ("Div", "total whole", "y")]
+    model = models.graph(nodes, {"x": (FLOAT, [1])}, {"y": (INT64, [1])}, {"total": np.int64([1000])})
+    np.savez(tree / "s.npz", x=np.arange(1, 9, dtype="f").reshape(8, 1))
+    declare(tree, model, ", qualify='agreement', samples='s.npz'")
+    assert "so it is checked on its samples" in tree.scons()
