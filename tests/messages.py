@@ -27,17 +27,19 @@ OTHER_CALLS = {
 # What to call a variable whose own name would not tell a reader.
 PLACEHOLDERS = {
     **dict.fromkeys(("label", "holder", "model_name"), "name"),
-    **dict.fromkeys(("summary", "judged"), "verdict"),
+    **dict.fromkeys(("summary", "judged", "_why"), "verdict"),
     **dict.fromkeys(("error", "strerror", "said", "miss", "fault", "why", "cause", "obstacle", "unread"), "reason"),
     **dict.fromkeys(("len", "sum", "numel", "tell", "index", "monotonic"), "n"),
     **dict.fromkeys(("first", "found", "part", "nearest", "absent", "taken", "twice", "strays", "others"), "name"),
     **dict.fromkeys(("save_copy", "saved", "kept", "_shown", "out"), "path"),
-    **dict.fromkeys(("cure", "for_all"), "next step"),
+    **dict.fromkeys(("cure", "for_all", "elsewhere", "on_a_device", "here"), "next step"),
     **dict.fromkeys(("unfetched", "not_run", "faults", "declined", "tail", "stderr", "failure"), "reason"),
     **dict.fromkeys(("each", "given", "text"), "value"),
     **dict.fromkeys(("functions", "steps", "empty", "needed", "free", "lacked", "unfit", "strange"), "name"),
     **dict.fromkeys(("at", "end", "stop"), "n"),
     "spell": "flags",
+    "target_of": "device",
+    "lineno": "line",
     "__name__": "type",
 }
 SEE_THROUGH = {"join", "relpath", "basename", "str", "sorted", "list", "tuple", "min", "map", "repr", "explain"}
@@ -115,6 +117,8 @@ def placeholder(node: ast.AST) -> str:
         return placeholder(node.func.value if isinstance(node.func, ast.Attribute) else node.func)
     if isinstance(node, ast.GeneratorExp | ast.ListComp):
         return placeholder(node.generators[0].iter)
+    if name == "name" and isinstance(node, ast.Attribute) and last_name(node.value) in ("store", "venue", "kernel"):
+        return placeholder(node.value)
     if not name:
         inner = next((each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)), None)
         return placeholder(inner) if inner else "<value>"
@@ -192,15 +196,18 @@ def cause_and_cure(called: str, parts: list[str]) -> tuple[str, str]:
         return f"{parts[0]} needs {parts[1]}", f"pip install 'scons-prebuilt[{parts[2]}]'"
     if called == "IntegrityError":
         return split(f"<path>: {parts[1]}")
+    if parts[0] == "<verdict>":  # a line of its own, before the message
+        return split(parts[1])
     if called == "NeedsDevice":  # its second argument is a summary
         return split(parts[0])
     return (parts[0], parts[1]) if len(parts) > 1 else split(parts[0])
 
 
 def split(text: str) -> tuple[str, str]:
-    """A line of text gives its next step after a semicolon, or on the next line."""
-    text = re.sub(r"\s*The committed files are untouched\.", "", text).strip().removeprefix("prebuilt: ")
-    cause, *cure = re.split(r"(?:; |\n)(?![^\[]*\])", text, maxsplit=1)
+    """A text gives its next step on the next line, or after a semicolon unless what follows is a statement."""
+    text = re.sub(r"\s*The committed files are untouched\.", "", text).strip()
+    text = text.removeprefix("prebuilt: ").removeprefix("<verdict>\n").removeprefix(": ")
+    cause, *cure = re.split(r"(?:; (?!<|the |so |what |no |input_shapes )|\n)(?![^\[]*\])", text, maxsplit=1)
     return cause, "".join(cure)
 
 
