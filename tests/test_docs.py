@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 
 import models
@@ -25,10 +26,21 @@ def blocks(text):
     return re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def follow(tree, *pages, **variables):
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading).strip().lower().replace(" ", "-")
+
+
+def text_of(place):
+    """A page, or with `page#anchor` one of its sections."""
+    page, _, anchor = place.partition("#")
+    sections = {anchor_of(text.partition("\n")[0]): text for text in PAGES[page].split("\n## ")}
+    return sections[anchor] if anchor else PAGES[page]
+
+
+def follow(tree, *places, **variables):
     """Run each sh block, and write each Python block that starts with a file's name."""
     variables["PATH"] = f"{servers.BIN}:{tree.variables['PATH']}"
-    for kind, body in (block for page in pages for block in blocks(PAGES[page])):
+    for kind, body in (block for place in places for block in blocks(text_of(place))):
         if kind == "sh":
             tree.run("bash", "-euo", "pipefail", "-c", body, **variables)
         elif kind == "python" and body.startswith("# "):
@@ -44,13 +56,13 @@ def reader(tree):
 
 @pytest.mark.slow
 def test_from_the_tutorial_to_a_release(reader):
-    follow(reader, "tutorial", "qualification", "releasing", CC=models.clang(reader))
-    assert not (reader / f"models/{NAME}.onnx").exists()
+    follow(reader, "tutorial", "qualification", CC=models.clang(reader))
+    assert (reader / "../models.tar.gz").exists()
 
 
 @pytest.mark.slow
 def test_int8(reader):
-    follow(reader, "tutorial", "qualification", "aihub")
+    follow(reader, "tutorial#tutorial-one-model-outside-openpilot", "qualification#sample-sets", "aihub")
     assert f"{NAME}_int8" in reader.checks()
 
 
@@ -69,13 +81,14 @@ def test_remote_builds(reader, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
+def test_a_fork_switches_lives_a_week_releases_and_goes_back(tree):
     pytest.importorskip("tinymesa", reason="needs the qcom extra")
-    modeld, variables = "openpilot/selfdrive/modeld", {"CC": models.clang(tree)}
+    modeld, variables = "openpilot/selfdrive/modeld", {"CC": models.clang(tree), "PREBUILT_SSH": "false"}
     tree.run(tree.python, PROJECT / "examples/fork/set_up.py", ".")
-    follow(tree, "migrating", **variables)
+    follow(tree, "switching#switch", "switching#or-cross-compile-with-no-device", "switching#commit", **variables)
     assert tree.git("status", "--porcelain") == "" and tree.compiled() == []
     assert not re.search(r"models/(cpu/|[^/]*(pkl|json))", tree.git("ls-files"))
+    tree.run(tree.python, "-m", "openpilot.selfdrive.modeld.modeld", **variables)
     printed = tree.run(tree.python, "-m", "openpilot.selfdrive.modeld.dmonitoringmodeld", **variables)
     session = onnxruntime.InferenceSession(tree / modeld / "models/dmonitoring_model.onnx")
     (expected,) = session.run(None, {"input_img": np.full((1, 128), 100, np.uint8)})
@@ -93,11 +106,29 @@ def test_a_fork_switches_and_its_daemons_workflow_and_release_work(tree):
     clone.git("rm", "-rq", f"{modeld}/models/qcom")
     assert "qcom/driving_tinygrad is unrecorded" in run_workflow(clone, status=2)
 
-    tree.prebuilt("strip", "--beside-builds")
+    live_a_week(week := tree.clone("week"), variables)
+    follow(week, "switching#go-back", **variables)
+    assert not (week / "site_scons").exists() and not (week / modeld / f"models/{NAME}_tinygrad.pkl").is_symlink()
+
+    follow(tree, "releasing#make-a-signed-archive", "releasing#check-each-pickle-as-a-daemon-loads-it", **variables)
+    follow(tree, "releasing#make-a-release-branch", **variables)
     left = [path for path in (tree / modeld / "models").iterdir() if not path.name.startswith(".")]
     assert len(left) == 8 and not any(path.is_symlink() or path.is_dir() or "onnx" in path.name for path in left)
     assert '"DEV": "QCOM"' in (tree / modeld / "models/tg_input_devices.json").read_text()
     assert tree.prebuilt("verify").count("OK, packaged") == 3
+
+
+def live_a_week(fork, variables):
+    fork.git("switch", "-qc", "upstream/master", "HEAD^")
+    fork.write("NEWS", "")
+    fork.commit()
+    fork.git("switch", "-q", "-")
+    toy_model = runpy.run_path(PROJECT / "examples/fork/set_up.py")["toy_model"]
+    (fork.home / "new.onnx").write_bytes(toy_model("input_img", 7).SerializeToString())
+    follow(fork, "every-week", **variables)
+    assert fork.git("status", "--porcelain") == "" and (fork / "NEWS").exists()
+    _, shown = blocks(text_of("every-week#use-new-weights"))[-1]
+    assert shown.partition(".onnx")[0] in fork.prebuilt("diff", "HEAD^")
 
 
 def merge_a_change_of_upstreams(fork, sconscript):
@@ -119,7 +150,7 @@ def test_taking_over_from_a_forks_check_script(hand_built):
     hand_built.write("SConstruct", SCONSTRUCT % "")
     write_old_record(hand_built, signature := old_signature(hand_built, "DEV=CPU"))
     hand_built.prebuilt("init", "--write", "--flags=DEV=CPU")
-    commands = next(body for _, body in blocks(PAGES["migrating"]) if "prebuilt_models.py.new" in body)
+    commands = next(body for _, body in blocks(PAGES["existing-pickles"]) if "prebuilt_models.py.new" in body)
     output = hand_built.run("bash", "-ec", commands, PATH=f"{servers.BIN}:{hand_built.variables['PATH']}")
     record = hand_built.checks(MODELS)[NAME]
     assert (record["signature"], record["prebuilt"]["built"]["adopted"]) == (signature, "old record")
@@ -171,9 +202,10 @@ def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
             path = (PROJECT if page == "README" else PROJECT / "docs") / (target or f"{page}.md")
-            headings = [
-                re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
-                for line in path.read_text().splitlines()
-                if line.startswith("#")
-            ]
+            headings = [anchor_of(line) for line in path.read_text().splitlines() if line.startswith("#")]
             assert not anchor or anchor in headings, (page, anchor)
+
+
+def test_pages_that_the_code_names_exist():
+    sources = [path for folder in ("prebuilt", "benchmarks", "examples") for path in (PROJECT / folder).rglob("*.py")]
+    assert {name for path in sources for name in re.findall(r"docs/([\w-]+)\.md", path.read_text())} <= PAGES.keys()

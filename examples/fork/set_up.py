@@ -1,6 +1,6 @@
 """set_up.py FOLDER: make a git repository that is laid out like openpilot of mid 2026, with toy models.
 
-It has not been switched to scons-prebuilt: docs/migrating.md does that.
+It has not been switched to scons-prebuilt: docs/switching.md does that.
 """
 
 import importlib.util
