@@ -218,7 +218,6 @@ _ON_A_DEVICE = "Run `scons --prebuilt-on=ssh://comma@DEVICE`."
 _UNSEEN = "This follows `cannot see which files are read by`. Do what that message says."
 # What to do about each message that holds these words, where its topic's advice does not fit.
 CURES = {
-    "onnxruntime, which is not installed": "The other checks still ran. For this one, `pip install onnxruntime`.",
     "not compared with onnxruntime, which crashed": "The other checks still ran. Try another version of onnxruntime.",
     "not compared with onnxruntime: ": "The other checks still ran. Try another version of onnxruntime.",
     "not pinned, since git ignores it": "A change to that file rebuilds nothing. Commit it, or add it to `ignore`.",
@@ -234,6 +233,7 @@ CURES = {
     "--prebuilt=frozen changes nothing": "Run `scons` without that option, and commit the result.",
     "built without": "The build goes on. To get that back, upgrade scons-prebuilt.",
     "it needs another build first": "Mend that build: the lines above say why it was not made.",
+    "bring it up to date": "Run the `scons` command that ends the line, and commit what it writes.",
     "has new kernels": _ON_A_DEVICE,
     "to take kernels from": _ON_A_DEVICE,
     "its kernels cannot be used": "Restore the pickle from git, or build on a device.",

@@ -32,7 +32,7 @@ PLACEHOLDERS = {
     **dict.fromkeys(("len", "sum", "numel", "tell", "index", "monotonic"), "n"),
     **dict.fromkeys(("first", "found", "part", "nearest", "absent", "taken", "twice", "strays", "others"), "name"),
     **dict.fromkeys(("save_copy", "saved", "kept", "_shown", "out"), "path"),
-    **dict.fromkeys(("cure", "for_all", "elsewhere", "on_a_device", "here"), "next step"),
+    **dict.fromkeys(("cure", "for_all", "elsewhere", "on_a_device"), "next step"),
     **dict.fromkeys(("unfetched", "not_run", "faults", "declined", "tail", "stderr", "failure"), "reason"),
     **dict.fromkeys(("each", "given", "text"), "value"),
     **dict.fromkeys(("functions", "steps", "empty", "needed", "free", "lacked", "unfit", "strange"), "name"),
@@ -54,7 +54,7 @@ class Message(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"{self.cause}; {self.cure}" if self.cure else self.cause
+        return f"{self.cause.removesuffix('.')}; {self.cure}" if self.cure else self.cause
 
 
 @functools.cache

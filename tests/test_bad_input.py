@@ -167,7 +167,7 @@ def test_a_rejected_flag_is_named_and_an_unread_one_noticed(built):
     built.declare("env.PrebuiltModel('models/m.onnx', flags='CPU_LLVM=1 NO_SUCH_THING=1')")
     output = built.refused()
     assert "this tinygrad rejects the flag CPU_LLVM=1;" in output
-    assert "does not read" in output and "NO_SUCH_THING=1; was it renamed?" in output
+    assert "does not read" in output and "NO_SUCH_THING=1; check whether it was renamed" in output
 
 
 @pytest.mark.slow

@@ -23,14 +23,15 @@ def require_as_declared(job: Job) -> None:
             raise PrebuiltError(
                 f"the compile used the tinygrad in {package}, not {job.package}", "name it in tinygrad="
             )
-        if not job.package and not events.name_under(job.declaration.root, package):  # else its files are observed
+        # A tinygrad inside the tree is observed like any other files.
+        if not job.package and not events.name_under(job.declaration.root, package):
             raise PrebuiltError(f"the compile used the tinygrad in {package}", "take tinygrad=False out")
     opened = {fields[0]: fields[1] for kind, fields in reported if kind is Kind.DEVICE}
     if job.environment.target and opened and (used := _other_device(job, opened)):
         declared = flags.device_and_renderer(job.declaration.flags)
         raise PrebuiltError(
             f"the compile used the device {used}, and the rule declares {declared}",
-            "say the same in profile= or flags= as in the command and its scripts",
+            "make profile= or flags= name the device that the command and its scripts use",
         )
 
 
@@ -51,7 +52,7 @@ def _other_device(job: Job, opened: dict[str, str]) -> str:
             return others[0]
     if not as_declared:
         return next((each for each, chosen in opened.items() if device(each) == device(chosen)), "")
-    # Only on these two does a default always mean the same renderer.
+    # Only on the CPU and QCOM is the default renderer the same on every machine.
     is_exact = ":" in declared or declared in ("CPU", "QCOM")
     spelled = {flags.device_and_renderer({"DEV": each}) for each in as_declared}
     return as_declared[0] if is_exact and declared not in spelled else ""
@@ -68,4 +69,4 @@ def notice_unread_flags(job: Job) -> None:
             text = Path(path).read_bytes()
             unread = {name: value for name, value in unread.items() if not re.search(_QUOTED % name.encode(), text)}
     if unread:
-        job.console.say(f"{job.name}: this tinygrad does not read {flags.spell(unread)}; was it renamed?")
+        job.console.say(f"{job.name}: this tinygrad does not read {flags.spell(unread)}; check whether it was renamed")

@@ -1,4 +1,4 @@
-"""From what a compile was seen to use to what its record pins."""
+"""Turns what a compile was seen to use into what its record pins."""
 
 import os
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ def pin(job: Job, known: Digests) -> Observed:
 
 
 def pin_dependencies(job: Job, known: Digests) -> Observed | None:
-    """For outputs whose compile nobody watched: only what env.Depends names."""
+    """Pin only what env.Depends names, for outputs whose compile was not observed."""
     depends = job.declaration.depends
     if not depends or depends.is_empty:
         return None
@@ -61,7 +61,7 @@ class _Pinner:
         self.ignored_modules = list(job.recipe.get("ignore_imports", ()))
         self.used_modules: set[str] = set()
         self.behind_ignored = self._behind_ignored_modules()
-        # These have a say of their own: in the recipe, or in a receipt.
+        # These files are pinned elsewhere: in the recipe, or in a receipt.
         samples = self.declaration.qualification.samples if self.declaration.qualification else ""
         covered = [*recipe.inputs(job.recipe, Role.SAMPLES), samples]
         if job.package:
@@ -86,7 +86,7 @@ class _Pinner:
         return is_ignored
 
     def counted(self, spelled: Iterable[str]) -> set[str]:
-        """The real names of those that can be a reason to rebuild. The links that lead to them are kept."""
+        """The resolved names of the files that count as inputs. The links that lead to them are noted too."""
         found = set()
         for each in spelled:
             name, links = follow(self.declaration.root, each)
@@ -94,7 +94,7 @@ class _Pinner:
             is_ignored = any(matches(form, self.declaration.ignore) for form in (name, os.path.normpath(each)))
             if is_ignored or self._is_ignored_module(each) or is_litter(name) or not is_inside(name):
                 continue
-            folder, file = os.path.split(each)  # where one of its own files lay, there may now be a link to another's
+            folder, file = os.path.split(each)  # a path of this build's own may now be a link to another build
             unfollowed = os.path.join(follow(self.declaration.root, folder)[0], files.whole_name(file))
             if self.own & {name, os.path.normpath(unfollowed)} or (name + os.sep).startswith(self.covered):
                 continue
@@ -106,10 +106,11 @@ class _Pinner:
     def observed(self, seen: Sightings) -> Observed:
         declaration, depends = self.declaration, self.declaration.depends or Depends()
         read = self.counted([*seen.read, *depends.names])
-        self.counted(depends.routes)  # for their links
+        self.counted(depends.routes)  # called only to note their links
         depended_on = {follow(declaration.root, name)[0] for name in depends.names} - self.inputs.keys()
         read |= {name for name in depended_on if not matches(name, declaration.ignore)}
-        # A reader of chunks looks for the form that the file does not have, and either form gives the same bytes.
+        # A chunk reader looks for both the whole file and the manifest. Ignore the missing one, since either gives the
+        # same bytes.
         other_forms = [name for name in seen.missed if self._is_other_form(name)]
         present = self.counted([*seen.found, *other_forms]) - read
         present = {name for name in present if self._is_in_every_clone(name)}

@@ -16,7 +16,7 @@ class Depends(NamedTuple):
 
     names: tuple[str, ...] = ()
     values: tuple[str, ...] = ()  # the digest of each Value
-    routes: tuple[str, ...] = ()  # sources as the SConscript spells them, where that is through a link
+    routes: tuple[str, ...] = ()  # sources that the SConscript names through a link, as it spells them
 
     @property
     def is_empty(self) -> bool:
@@ -27,8 +27,8 @@ class Declaration(NamedTuple):
     name: str
     root: str  # absolute; inputs are named from here
     folder: str  # absolute; holds the outputs and the check file
-    settings: Recipe  # the recipe, less its digests
-    named: Mapping[str, Role] = {}  # the inputs that are named outright
+    settings: Recipe  # the recipe without its digests
+    named: Mapping[str, Role] = {}  # the inputs that the SConscript names
     spelling: str = ""  # of the flags, for the forks' signature
     import_path: tuple[str, ...] = ()  # PYTHONPATH's folders within the tree
     tinygrad: str | None = None  # absolute; None for the installed package
@@ -36,7 +36,7 @@ class Declaration(NamedTuple):
     qualification: Qualification | None = None
     ignore: tuple[str, ...] = ()  # patterns of files that never make it stale
     acknowledged: tuple[str, ...] = ()  # the programs and constructs whose unseen reads the user has listed
-    depends: Depends | None = None  # None where there is no SConscript to say
+    depends: Depends | None = None  # None if this comes from a record, not an SConscript
     in_archive: bool = False  # then any input may be absent, and tinygrad counts only if it is named
     placement: Placement | None = None  # None takes whichever is recorded
     cores: str = ""  # the arguments of the taskset that its command began with
@@ -57,7 +57,10 @@ class Declaration(NamedTuple):
 
     @property
     def label(self) -> str:
-        """What messages call it. A build in a profile's folder has a namesake one folder up."""
+        """The build's name in messages.
+
+        One in a profile's folder gets that prefix, since other folders use the same name.
+        """
         if self.has_namesake:
             return os.path.relpath(os.path.join(self.folder, self.name), self.root)
         folder = os.path.basename(self.folder)
@@ -89,7 +92,10 @@ def is_inside(name: str) -> bool:
 
 
 def name_in_tree(root: str, path: str) -> str:
-    """Links within the tree are resolved, so that a file has one name. One that leads out is not."""
+    """A path's name relative to the root.
+
+    Links inside the tree are resolved, so a file has one name; links out of it are not.
+    """
     real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     for candidate in (os.path.realpath(path) if path.endswith(".py") else real, real):
         if is_inside(name := os.path.relpath(candidate, root)):

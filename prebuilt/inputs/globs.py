@@ -13,7 +13,7 @@ def _is_wild(text: str) -> bool:
 
 
 def split(pattern: str) -> tuple[str, str]:
-    """The folder in which it starts, and the rest."""
+    """Split a pattern into its leading folder, which has no wildcard, and the rest."""
     folder, rest = os.path.split(pattern.rstrip(os.sep))
     while _is_wild(folder):
         folder, last = os.path.split(folder)
@@ -28,7 +28,7 @@ def is_recordable(folder: str, rest: str) -> bool:
 
 
 def names(folder: str, pattern: str) -> list[str]:
-    """From the folder: all that is in it or, where the pattern spans folders, all that matches."""
+    """Every name in the folder or, if the pattern spans folders, every path that matches it."""
     if os.sep not in pattern:
         return _inside(folder)
     return sorted(set(_matches(folder, pattern.split(os.sep), frozenset())))
@@ -42,7 +42,7 @@ def _inside(folder: str) -> list[str]:
 
 
 def _matches(folder: str, parts: list[str], above: frozenset[str]) -> Iterator[str]:
-    """`above` are the folders that `**` has come through, to which a link may lead back."""
+    """`above` holds the folders that `**` has passed through, so that a link back to one does not loop."""
     part, *rest = parts
     inside = _inside(folder)
     if part == _ANY_DEPTH and rest:

@@ -15,7 +15,7 @@ def _imported_names(paths: list[str]) -> list[str]:
         with open(paths[0], "rb") as file, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(file.read())
     except (SyntaxError, ValueError, RecursionError):
-        return []  # it is hashed all the same, and Python will complain if it is run
+        return []  # the file is still hashed, and Python reports the error if it is run
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

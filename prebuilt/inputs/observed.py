@@ -1,4 +1,4 @@
-"""Looks at the tree again wherever a compile was seen to look."""
+"""Checks the current state of every path that a compile was seen to use."""
 
 import os
 from collections.abc import Iterable
@@ -18,13 +18,13 @@ _NEVER_COUNTED_LIKE = (f"{STAGE_PREFIX}*", ".sconsign*", ".*_cache", ".*.partial
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A pattern takes a file, or a folder with all that is in it. Its * also spans folders."""
+    """Whether a pattern matches the file, or a folder above it. A * also matches across folders."""
     forms = (form for pattern in patterns for form in (pattern, pattern.replace("**/", "")))
     return any(fnmatchcase(name, form) or fnmatchcase(name, f"{form}/*") for form in forms)
 
 
 def is_litter(name: str) -> bool:
-    """What tools leave in a tree as they work."""
+    """Whether it is a file that tools leave behind, such as a cache, and so never an input."""
     return any(
         part in _NEVER_COUNTED
         or (part.startswith(".") and any(fnmatchcase(part, like) for like in _NEVER_COUNTED_LIKE))
@@ -42,14 +42,14 @@ def own_files(declaration: Declaration) -> set[str]:
 
 
 def siblings(declaration: Declaration) -> list[str]:
-    """The inputs that are built for the same folder as it is: the one above its own."""
+    """The generated inputs that are built in a subfolder of the same parent as this build."""
     parent = os.path.dirname(declaration.folder)
     generated = declaration.settings.get("generated", ())
     return [name for name in generated if os.path.dirname(os.path.dirname(declaration.path(name))) == parent]
 
 
 def follow(root: str, name: str) -> tuple[str, dict[str, str]]:
-    """The one name of a file, and the links on the way to it. A link that leads out of the tree is not resolved."""
+    """A file's resolved name, and the links on the way to it. A link that leads out of the tree is not resolved."""
     real, links = os.curdir, {}
     for part in name.split(os.sep):
         real = os.path.normpath(os.path.join(real, part))
@@ -62,7 +62,7 @@ def follow(root: str, name: str) -> tuple[str, dict[str, str]]:
 
 
 def is_there(path: str) -> bool:
-    """A folder with nothing in it is not, since a clone would lack it."""
+    """Whether the path exists. An empty folder does not count, since a clone would lack it."""
     if not os.path.isdir(path):
         return files.exists(path)
     with os.scandir(path) as entries:
@@ -70,19 +70,19 @@ def is_there(path: str) -> bool:
 
 
 def _folder_and_pattern(declaration: Declaration, listing: str) -> tuple[str, str]:
-    """A folder's own name may look like a pattern."""
+    """Split a listing into its folder and pattern. A real folder whose name holds a wildcard is taken literally."""
     is_plain = os.path.isdir(declaration.path(os.path.dirname(listing)))
     return os.path.split(listing) if is_plain else globs.split(listing)
 
 
 def names_for(declaration: Declaration, listing: str) -> list[str]:
-    """Those that are there now, for `matching`."""
+    """The names that are in the listing's folder now, to pass to `matching`."""
     folder, pattern = _folder_and_pattern(declaration, listing)
     return globs.names(declaration.path(folder), pattern)
 
 
 def matching(declaration: Declaration, listing: str, names: Iterable[str]) -> tuple[str, ...]:
-    """Of the names from a folder, those that count in `listing`, which is the folder and a pattern."""
+    """Filter a folder's names to those that count for `listing`, which is that folder and a pattern."""
     folder, pattern = _folder_and_pattern(declaration, listing)
     pattern = "*" if os.sep in pattern else pattern  # such names have matched already
     own, ours = own_files(declaration), declaration.folder + os.sep
@@ -96,7 +96,10 @@ def matching(declaration: Declaration, listing: str, names: Iterable[str]) -> tu
 
 
 def look_again(declaration: Declaration, recorded: Observed, known_inputs: Iterable[str], digests: Digests) -> Observed:
-    """`known_inputs` are the recipe's. What the declaration ignores is taken to be as recorded."""
+    """The recorded observations, as the tree is now.
+
+    `known_inputs` are the recipe's. Ignored files keep their recorded state.
+    """
     root, ignore = declaration.root, declaration.ignore
     found, links = {}, {}
     for name in (*recorded.files, *_new_dependencies(declaration, recorded, known_inputs)):
@@ -120,7 +123,7 @@ def look_again(declaration: Declaration, recorded: Observed, known_inputs: Itera
 
 
 def folders_in(declaration: Declaration, seen: Observed) -> tuple[str, ...]:
-    """Among the names that were only found or listed."""
+    """The folders among the names that were found or listed, but not read."""
     names = seen.entries().keys() - seen.files.keys() - seen.links.keys()
     return tuple(sorted(name for name in names if os.path.isdir(declaration.path(name))))
 
@@ -153,7 +156,7 @@ def as_ignored(recorded: Observed, ignore: tuple[str, ...]) -> Observed:
 
 
 def files_matching(root: str, pattern: str) -> Iterable[str]:
-    """The files that a pattern takes, as for ignore=."""
+    """The files that match a pattern, by the rules of ignore=."""
     start = pattern
     while any(mark in start for mark in "*?["):
         start = os.path.dirname(start)

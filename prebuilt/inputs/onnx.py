@@ -67,7 +67,7 @@ def read(path: files.StrPath, name: str = "") -> Model:
 
 
 def properties(path: files.StrPath) -> dict[str, str]:
-    """Without the time that reading its graph takes."""
+    """The model's metadata properties. This is quicker than `read`, since it skips the graph."""
     with opened(path) as root:
         return pairs(root, ModelField.METADATA_PROPS)
 
@@ -95,7 +95,7 @@ def _model(root: Message) -> Model:
         raise Malformed("it names no operator set, so it may be cut short")
     inputs = {name: _declared(value) for name, value in inputs_of(graph).items()}
     ops = [node.text(NodeField.OP_TYPE) for node in nodes]
-    # Of a repeated field, text gives the last: here the second argument.
+    # `text` returns a repeated field's last value, which here is the divisor.
     divisors = {node.text(NodeField.INPUT) for node, op in zip(nodes, ops, strict=True) if op in ("Div", "Mod")}
     listed = pairs(root, ModelField.METADATA_PROPS)
     return Model(inputs, outputs, listed, external, has_float16, "QuantizeLinear" in ops, divisors)
@@ -162,7 +162,7 @@ def as_called(
     called = {}
     for name, (dtype, declared) in sorted(inputs.items()):
         if dtype == "unsupported":
-            raise PrebuiltError(f"{source}: the input {name} is not a tensor of numpy's numbers", "export it as one")
+            raise PrebuiltError(f"{source}: the input {name} is not a tensor of a numpy type", "export it as one")
         if declared is None and name not in input_shapes:
             raise PrebuiltError(
                 f"{source} gives no shape for its input {name}", f"set input_shapes={{{name!r}: (...)}}"

@@ -110,7 +110,7 @@ class ElementType(NamedTuple):
 
 
 FLOAT16, BFLOAT16 = 10, 16
-# The types with a whole number of bytes and a plain reading.
+# The types that take a whole number of bytes and need no decoding.
 ELEMENT_TYPES = {
     1: ElementType("float32", 4, TensorField.FLOAT_DATA),
     2: ElementType("uint8", 1, TensorField.INT32_DATA),

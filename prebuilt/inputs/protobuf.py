@@ -89,11 +89,11 @@ class Message:
         return list(self._children[numbers])
 
     def child(self, number: int) -> "Message":
-        """As in protobuf, the last one counts, and an absent one is empty."""
+        """A nested message. As in protobuf, the last occurrence wins, and an absent one is empty."""
         return next(reversed(self.children(number)), Message(self.file, Span(0, 0)))
 
     def integers(self, number: int) -> Iterator[int]:
-        """Packed or not."""
+        """A repeated field's integers, packed or not."""
         for field in self.all(number):
             data, at = self.read(field.payload), 0
             while at < len(data):
@@ -145,7 +145,7 @@ def sized_field(number: int, payload: bytes) -> bytes:
 
 
 def rewrite(root: Message, edits: dict[Span, bytes | None], destination: files.StrPath) -> None:
-    """Writes `root` with each of these nested messages replaced, or for None left out."""
+    """Write `root` with each nested message in `edits` replaced, or left out if its value is None."""
     starts = sorted(span.start for span in edits)
 
     def pieces_of(message: Message) -> list[Span | bytes]:

@@ -9,7 +9,10 @@ from prebuilt.storage import checksums, documents
 
 
 def faults(declaration: Declaration, present: recipe.Recipe) -> list[str]:
-    """Names in it are from its own folder or, if it lies elsewhere, from the model's."""
+    """Compare the model's files with the list.
+
+    Its names are relative to its own folder or, if it is elsewhere, the model's.
+    """
     receipt = present["checksums"]
     found = {
         name: digest

@@ -119,7 +119,7 @@ def _group_fault(groups: Groups, count: int) -> str:
 
 
 def source_files(path: str) -> list[str]:
-    """The arrays in a loose source. Other files in a folder are no concern of ours."""
+    """The .npy and .npz files at a path that is not a sample set. Other files are ignored."""
     if not os.path.isdir(path):
         return [path]
     names = sorted(name for name in os.listdir(path) if name.lower().endswith((".npy", ".npz")) and name[0] != ".")
@@ -127,7 +127,7 @@ def source_files(path: str) -> list[str]:
 
 
 def identity(path: str | None, known: Digests) -> str | None:
-    """What a receipt knows these samples by. None if they are not here."""
+    """The digest that identifies these samples in a receipt. None if they are absent."""
     if path is None:
         return sha256(f"synthetic {DEFAULT_COUNT}".encode())
     if is_set(path):

@@ -44,7 +44,7 @@ class _Inputs:
         return ABSENT in self.by_role.get(role, {}).values()
 
     def _path(self, name: str) -> str:
-        """A strip moves a sibling build one folder up."""
+        """An input's path. `strip` moves a generated input from a sibling build one folder up, so look there too."""
         path, settings = self.declaration.path(name), self.declaration.settings
         if settings.get("in_parent") and name in settings.get("generated", ()) and not files.exists(path):
             moved = os.path.join(os.path.dirname(os.path.dirname(path)), os.path.basename(path))
@@ -72,7 +72,7 @@ class _Inputs:
 
 
 def scan(declaration: Declaration, recorded: Recipe | None, snapshot: Snapshot) -> Scan:
-    """`recorded` supplies the names that cannot be found because the file that holds them is absent."""
+    """Build the current recipe. If a script or model is absent, the inputs that it names are taken from `recorded`."""
     recorded = recorded or Recipe(outputs=[])
     present, inputs, package = declaration.settings.copy(), _Inputs(declaration, snapshot), None
     if "tinygrad" in present and declaration.in_archive and not declaration.tinygrad:
@@ -98,7 +98,7 @@ def scan(declaration: Declaration, recorded: Recipe | None, snapshot: Snapshot) 
             for external in _external_data(declaration, name, digest, snapshot) if name not in inputs.pointers else ():
                 inputs.add(external, Role.EXTERNAL)
         except NotOnnxError:
-            pass  # its digest is all there is to know, and a compile will say what is wrong with it
+            pass  # only hash it; a compile will report what is wrong
         except PrebuiltError as error:
             inputs.faults.append(str(error))
     for script in inputs.present(Role.SCRIPT):
@@ -127,7 +127,7 @@ def _external_data(declaration: Declaration, name: str, digest: str, snapshot: S
         return onnx.read(path, name).external
 
     path, found = declaration.path(name), snapshot.digests.external_data
-    if (path, digest) not in found:  # a new model is too young to be remembered, and its build scans it four times
+    if (path, digest) not in found:  # the digest cache skips a new file, and a build scans it four times
         found[path, digest] = snapshot.digests.remember("external", files.parts(path), read)
     return [os.path.join(os.path.dirname(name), location) for location in found[path, digest]]
 

@@ -1,4 +1,4 @@
-"""One look at a tree. What many models share is read once; take a new snapshot after anything is written."""
+"""A cached view of a tree, so that files which builds share are read once. Take a new one after any write."""
 
 import os
 from collections import defaultdict

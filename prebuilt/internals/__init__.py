@@ -12,7 +12,7 @@ from typing import Any
 
 from prebuilt.errors import Misfit
 
-# What our code raises where tinygrad has another shape than it expects.
+# The errors that our code raises when tinygrad's insides are not as it expects.
 _SIGNS = (
     *(AssertionError, AttributeError, ImportError, LookupError, NameError, NotImplementedError),
     *(StopIteration, TypeError, ValueError),
@@ -22,7 +22,7 @@ _homes: dict[str, ModuleType] = {}  # where each name was found, since some are 
 
 @contextlib.contextmanager
 def relying(signs: tuple[type[Exception], ...] = _SIGNS) -> Iterator[None]:
-    """Around a use of tinygrad's insides; also a decorator. The cause may be recorded, so it names no path."""
+    """Turn those errors into Misfit, as a context or a decorator. The cause may go in a record, so it names no path."""
     try:
         yield
     except signs as error:
@@ -36,7 +36,7 @@ def lacking(name: str) -> Misfit:
 
 
 def modules() -> list[ModuleType]:
-    """Those of tinygrad that are imported."""
+    """tinygrad's modules that have been imported."""
     return [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "tinygrad"]
 
 

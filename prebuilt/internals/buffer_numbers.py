@@ -23,7 +23,7 @@ _MORE_THAN_A_COMPILE_USES = 1 << 20
 
 
 class Renumbering:
-    """Takes the place of the class UOp during one load, and gives any pickle a ticket."""
+    """Replaces the class UOp during one load, to give any pickle's buffers a ticket."""
 
     def __init__(self, uop_class: Any) -> None:
         self._make, self.unique_num = uop_class, uop_class.unique_num
@@ -45,7 +45,7 @@ class Renumbering:
             uop = self._make(*with_number(arguments, self._renumbered))
             if number_of(uop) is not None:
                 self._buffers.append(uop)
-        except (AttributeError, TypeError):  # this tinygrad knows its buffers otherwise
+        except (AttributeError, TypeError):  # this tinygrad identifies buffers in another way
             return self._make(*arguments)
         return uop
 
@@ -56,7 +56,7 @@ class Renumbering:
 
     @relying()
     def fixed_identities(self) -> list[str]:
-        """What plain `pickle.load` would know the buffers by. Two pickles must have none in common."""
+        """The identities that plain `pickle.load` would give the buffers. Two pickles must have none in common."""
         if self._has_own_ticket:
             return []
         numbered = ((uop, number_of(uop) or 0) for uop in self._buffers)
@@ -69,7 +69,7 @@ def has_numbers(name: str, found: Any) -> bool:
 
 
 def skip_those_of_pickles() -> None:
-    """After plain `pickle.load` of a pickle that we did not compile, so that no new tensor is one of its buffers."""
+    """Advance tinygrad's counter after loading a pickle that is not ours, so no new tensor reuses its numbers."""
     collections.deque(itertools.islice(getattr(find("UOp"), "unique_num", ()), _MORE_THAN_A_COMPILE_USES), maxlen=0)
 
 
@@ -83,7 +83,7 @@ def width(number: int) -> int:
 
 
 def number_of(uop: Any) -> int | None:
-    """Of a buffer on a device. It is the slot of its argument, or a source of its own."""
+    """The number of a device's buffer: its argument's slot or its UNIQUE source, depending on the tinygrad."""
     if not _is_numbered(uop.op):
         return None
     if _is_on_device(uop.arg):
@@ -92,7 +92,7 @@ def number_of(uop: Any) -> int | None:
 
 
 def _is_on_device(argument: Any) -> bool:
-    """A kernel's registers and local memory have slots too."""
+    """Whether it describes a device's buffer. A kernel's registers and local memory have slots too, but no device."""
     return hasattr(argument, "slot") and argument.device is not None
 
 

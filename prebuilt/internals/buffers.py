@@ -8,7 +8,7 @@ from prebuilt.internals import relying
 
 
 def _extent(size: int) -> tuple[Any, ...]:
-    """A number of bytes, as a Buffer takes it: some tinygrads give each buffer a type."""
+    """The size arguments of Buffer() for this many bytes. Some tinygrads also need a dtype."""
     from tinygrad import dtypes
 
     has_type = "dtype" in inspect.signature(internals.require("Buffer")).parameters
@@ -26,7 +26,7 @@ def write(buffer: Any, data: bytearray | memoryview, offset: int = 0) -> None:
         buffer = buffer.view(*_extent(len(data)), offset)
     try:
         buffer.ensure_allocated().allocator._copyin(buffer._buf, memoryview(data))
-    except (AttributeError, NotImplementedError):  # that way needs no schedule, but not every allocator has it
+    except (AttributeError, NotImplementedError):  # _copyin needs no schedule, but some allocators lack it
         buffer.copy_from(type(buffer)("PYTHON", *_extent(len(data)), opaque=memoryview(data)))
 
 
@@ -60,12 +60,12 @@ def separate_copy(view: Any) -> Any:
 
 @relying()
 def without_memory(device: str, name: tuple[Any, ...]) -> Any:
-    """Like `in_block`."""
+    """The buffer that `in_block` would return, but with no memory."""
     return internals.require("Buffer")(device, *(name[:2] if len(name) == 3 else _extent(name[0])))
 
 
 def deviceless(name: str, found: Any) -> Any:
-    """What to unpickle in place of one of tinygrad's classes, so that it asks nothing of a device."""
+    """A replacement for one of tinygrad's classes that can be unpickled without opening a device."""
 
     def runner(program: Any, *_: Any) -> Any:
         made = found.__new__(found)

@@ -11,13 +11,13 @@ from prebuilt.records import flags
 
 
 def _setting() -> Any:
-    """DEV as tinygrad holds it. None where it has only the environment."""
+    """tinygrad's DEV setting. None in a tinygrad that only reads the environment variable."""
     setting = getattr(sys.modules.get("tinygrad.helpers"), "DEV", None)
     return setting if hasattr(setting, "target") else None
 
 
 def chosen() -> str:
-    """Spelled as DEV is; empty if the choice is left to tinygrad."""
+    """The chosen device in DEV's syntax; empty if the choice is left to tinygrad."""
     from tinygrad import Device
 
     if (setting := _setting()) is not None:
@@ -27,7 +27,7 @@ def chosen() -> str:
 
 
 def renderer_name(device: str) -> str:
-    """Opens this device alone."""
+    """The class name of a device's renderer. It opens no other device."""
     from tinygrad import Device
 
     opened = Device[device]
@@ -36,7 +36,7 @@ def renderer_name(device: str) -> str:
 
 
 def with_renderer(device: str) -> str:
-    """Adds the renderer that it has really taken."""
+    """The device's name, with the renderer that it really uses."""
     return ":".join([device, *(name for name in flags.RENDERERS if name in renderer_name(device))])
 
 
@@ -56,7 +56,10 @@ def print_instructions(binary: bytes) -> None:
 
 @relying()
 def choose_ir3() -> None:
-    """The Adreno's runtime reads a kernel by the renderer that is set. Once it is open, that is settled."""
+    """Select the IR3 renderer, which decides how the Adreno runtime reads kernels.
+
+    It is too late once the device is open.
+    """
     from tinygrad import helpers
 
     if "QCOM" in opened():
@@ -68,12 +71,12 @@ def choose_ir3() -> None:
 
 
 def respell_flags(package: str) -> None:
-    """Some tinygrads take a device alone in DEV, and its renderer in another flag. Runs before the import."""
+    """Split DEV=DEVICE:RENDERER into the two flags that some tinygrads expect. Call it before tinygrad is imported."""
     device, _, renderer = os.environ.get("DEV", "").partition(":")
     if not renderer or "class Target" in (helpers := _source(package, "helpers.py")):
         return
     mesa = _source(package, "runtime/support/compiler_mesa.py")
-    if renderer == "IR3" and ("IR3" not in mesa or "(3,14)" in mesa):  # the first one refused every older Python
+    if renderer == "IR3" and ("IR3" not in mesa or "(3,14)" in mesa):  # the first IR3 compiler needed Python 3.14
         raise PrebuiltError(f"DEV=QCOM:IR3 needs a tinygrad newer than 0.12, and {package} is not", "update it")
     if f'"{device}_{renderer}"' in helpers:
         os.environ.update({"DEV": device, f"{device}_{renderer}": "1"})

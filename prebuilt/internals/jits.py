@@ -7,7 +7,7 @@ from prebuilt.errors import Misfit
 from prebuilt.internals import relying
 from prebuilt.internals.buffer_numbers import BITS, number_of, width
 
-NAMES_IN_A_PICKLE = (b"TinyJit", b"CapturedJit")  # of one that holds a JIT
+NAMES_IN_A_PICKLE = (b"TinyJit", b"CapturedJit")  # a pickle that holds a JIT has one of these
 
 
 class Expected(NamedTuple):
@@ -22,7 +22,7 @@ class Expected(NamedTuple):
 
 
 def saved_part(jit: Any) -> Any:
-    """What is pickled of a JIT, with it or by itself. None before the capture."""
+    """The part of a JIT that is pickled, inside it or alone. None before the capture."""
     return getattr(jit, "captured", jit)
 
 
@@ -42,7 +42,7 @@ def around(jit_class: type, capture: Any) -> Any:
 
 @relying()
 def is_from_another_process(jit: Any) -> bool:
-    """Whether all of its buffers took a ticket as they loaded."""
+    """Whether the JIT was loaded from another process's pickle, which shows as a ticket in every buffer's number."""
     numbers = [number for uop in nodes(graph(jit)) if (number := number_of(uop)) is not None]
     return bool(numbers) and all(width(number) > BITS for number in numbers)
 
@@ -53,7 +53,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def pickles_reference_counts(jit: Any) -> bool:
-    """Such a JIT holds bare buffers, and their pickles tell whether a tensor still refers to them."""
+    """Whether the JIT holds bare buffers, whose pickles include a count of the tensors that refer to them."""
     return hasattr(jit, "add") or hasattr(jit, "add_buffer")
 
 
@@ -91,12 +91,12 @@ def listed_calls(jit: Any) -> list[Any] | None:
 
 
 def graph(jit: Any) -> Any:
-    """As it is saved, before it is linked to a device's queues."""
+    """The JIT's graph as it is saved, before it is linked to a device's queues."""
     return jit.captured._linear if "_linear" in vars(jit.captured) else jit.captured.linear
 
 
 def nodes(root: Any) -> list[Any]:
-    """Those outside its kernels."""
+    """The graph's nodes, without those inside its kernels."""
     kernels = (getattr(ops(), "PROGRAM", None), ops().SINK)
     return list(root.toposort(gate=lambda uop: uop.op not in kernels))
 
@@ -108,7 +108,7 @@ def kernel_calls(jit: Any) -> list[Any]:
 
 @relying()
 def kernel_names(jit: Any) -> tuple[str, ...]:
-    """It reads no cached property of a kernel, which would then be pickled with it."""
+    """The kernels' names. This avoids their cached properties, which would be pickled with them once read."""
     if (calls := listed_calls(jit)) is not None:
         return tuple(call.prg.p.name for call in calls if hasattr(call.prg, "p"))
     bodies = (call.src[0] for call in kernel_calls(jit))
@@ -128,7 +128,7 @@ def buffers(jit: Any) -> list[Any]:
 
 @relying()
 def scratch(jit: Any) -> list[Any]:
-    """Of a JIT that was loaded and not yet called: the buffers that were saved without data."""
+    """The buffers that were saved without data. The JIT must be loaded, and not yet called."""
     if listed_calls(jit) is None and any(uop.op.name == "ALLOC" for uop in nodes(graph(jit))):
         raise Misfit("this tinygrad gives a JIT its scratch memory where we cannot reach it")
     return [buffer for buffer in buffers(jit) if not buffer.is_allocated() and buffer.device not in ("NPY", "PYTHON")]
@@ -141,7 +141,7 @@ def result(jit: Any) -> Any:
 
 @relying()
 def result_buffers(jit: Any) -> list[Any]:
-    """Of a model, which returns a tensor or a dict of them."""
+    """The output buffers of a model's JIT, which returns a tensor or a dict of them."""
     returned = result(jit)
     return [tensor.uop.base.buffer for tensor in (returned.values() if isinstance(returned, dict) else [returned])]
 
@@ -157,7 +157,7 @@ def weigh_and_free(jit: Any) -> tuple[str, int, int, int]:
 
 
 def compile_absent_binaries(jit: Any) -> None:
-    """A retargetable JIT is saved without the binaries of its CPU programs."""
+    """Compile the CPU binaries that a retargetable JIT is saved without."""
     try:
         with relying():
             bodies = [call.src[0] for call in kernel_calls(jit)] if "_linear" in vars(jit.captured) else []

@@ -61,13 +61,13 @@ def in_jits(*some: Any) -> list[Kernel]:
 
 
 def thread_limits(jit: Any) -> list[tuple[Kernel, int | None]]:
-    """Hands each kernel to its device's loader, which may refuse it, and knows the most threads that it may have."""
+    """Load each kernel on its device, which may refuse it, and return the most threads that it may have."""
     with relying():
         if (listed := jits.listed_calls(jit)) is not None:
             runners = [call.prg for call in listed if hasattr(call.prg, "p")]
             return [(of_runner(runner), getattr(runner._prg, "max_threads", None)) for runner in runners]
         calls = [(of_program(call.src[0]), call.src[1].device, call.src[0]) for call in jits.kernel_calls(jit)]
-    with relying((AttributeError, TypeError)):  # any other error is the loader's verdict on a kernel
+    with relying((AttributeError, TypeError)):  # any other error means that the device refused a kernel
         return [(kernel, getattr(_loaded(device, body), "max_threads", None)) for kernel, device, body in calls]
 
 

@@ -1,4 +1,4 @@
-"""Lets a script's process know the buffers that it has itself saved.
+"""Lets a script's process recognise the buffers that it saved itself.
 
 A script that loads its own pickle counts on the copy to share the original's buffers, as it does alone. So each buffer
 is saved with a mark, and takes no ticket in the one process that knows that mark. A random mark was rejected, since
@@ -20,8 +20,8 @@ from prebuilt.internals.patching import Patches
 
 class Marks:
     def __init__(self, saver: Callable[[], str], memory: Mapping[Any, Any], patches: Patches) -> None:
-        """`memory` has the buffer of each node that has one."""
-        self.known = types.SimpleNamespace()  # by mark, the ticket 0
+        """`memory` maps each node that has a buffer to that buffer."""
+        self.known = types.SimpleNamespace()  # each mark of this process is an attribute, whose value is the ticket 0
         self._saver, self._memory = saver, memory
         self._of_jit: dict[int | None, str] = {}  # the digest of the JIT that was last saved, by its buffers' numbers
         if capture_class := jits.capture_class():
@@ -44,7 +44,7 @@ class Marks:
         return digest.digest()
 
     def of(self, uop: Any) -> str:
-        """For a buffer that is being saved."""
+        """The mark for a buffer that is being saved."""
         whole = self._of_jit.get(number_of(uop)) or self._digest(uop)
         mark = hashlib.sha256(ascii((self._saver(), whole)).encode()).hexdigest()[:20]
         setattr(self.known, mark, 0)

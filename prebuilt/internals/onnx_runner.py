@@ -43,13 +43,13 @@ def fixed_arguments() -> Mapping[str, tuple[int, ...]]:
 
 
 def keeps(dtype: Any) -> bool:
-    """Whether a weight of this type stays so. Some runners convert those that the device lacks."""
+    """Whether the runner keeps a weight's dtype. Some convert the types that the device lacks."""
     return bool(getattr(module(), "is_dtype_supported", lambda _: True)(dtype))
 
 
 @relying()
 def declared_inputs(runner: Any) -> dict[str, tuple[tuple[Any, ...], Any]]:
-    """The shape and the dtype of each."""
+    """The shape and the dtype of each input."""
     return {name: (tuple(value.shape), value.dtype) for name, value in runner.graph_inputs.items()}
 
 
@@ -74,7 +74,10 @@ class _Sizes(dict[str, int]):
 
 
 def let_unnamed_dimensions_differ(runner: Any) -> None:
-    """A runner gives one size to all dimensions of a name, but `?` is no name."""
+    """Let dimensions named `?` have different sizes.
+
+    A runner otherwise gives all dimensions of one name the same size.
+    """
     if hasattr(runner, "variable_dims"):
         runner.variable_dims = _Sizes()
 
@@ -86,7 +89,7 @@ def has_branches(runner: Any) -> bool:
 
 @relying()
 def branch_shapes(runner: Any, outputs: list[str]) -> list[list[tuple[int, ...]]]:
-    """After a call: the shapes that each branch gave, of the If that has these outputs."""
+    """The shapes that each branch gave in the last call, for the If node that has these outputs."""
     nodes = (node for each in _with_branches(runner) for node in each.graph_nodes)
     ifs = (node for node in nodes if node.op == "If" and list(node.outputs) == outputs)
     branches = (node.opts[name] for node in ifs for name in ("then_branch", "else_branch"))
@@ -95,7 +98,7 @@ def branch_shapes(runner: Any, outputs: list[str]) -> list[list[tuple[int, ...]]
 
 @relying()
 def outputs_of_failing_node(error: Exception) -> list[str] | None:
-    """Of the node that the innermost runner had reached."""
+    """The outputs of the ONNX node at which the innermost runner raised."""
     call = module().OnnxRunner.__module__, "__call__"
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == call and (node := frame.f_locals.get("node")):
@@ -105,7 +108,9 @@ def outputs_of_failing_node(error: Exception) -> list[str] | None:
 
 @relying()
 def forget_constants(runner: Any) -> None:
-    """It remembers an axis or an offset from its first call, and so would freeze an input just as the JIT has."""
+    """Clear the axes and offsets that the runner cached in its first call, or it would freeze an input just as the JIT
+    does.
+    """
     for each in _with_branches(runner):
         remembered = getattr(each, "_python_const_cache", {})
         for name in remembered.keys() - getattr(each, "const_names", set()):
@@ -114,7 +119,10 @@ def forget_constants(runner: Any) -> None:
 
 @relying()
 def forget_results(runner: Any) -> None:
-    """In some tinygrads, a JIT that is loaded while its original's result still lives returns that result."""
+    """Drop the runner's results.
+
+    In some tinygrads, a loaded JIT returns its original's result while that is still alive.
+    """
     computed = {name for each in _with_branches(runner) for node in each.graph_nodes for name in node.outputs}
     for each in _with_branches(runner):
         for name in computed.union(runner.graph_inputs) - {""}:
@@ -122,7 +130,7 @@ def forget_results(runner: Any) -> None:
 
 
 def _with_branches(runner: Any) -> Iterator[Any]:
-    """Each branch of an If is a runner too."""
+    """The runner, and the runners of its If branches."""
     yield runner
     for node in runner.graph_nodes:
         for option in node.opts.values():

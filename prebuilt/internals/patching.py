@@ -1,4 +1,4 @@
-"""The one way in which we change something of tinygrad's, and change it back."""
+"""Patches tinygrad, and undoes the patches. All our changes to it go through here."""
 
 import functools
 import sys
@@ -22,13 +22,13 @@ def after_import(module: str, hook: Callable[[ModuleType], None]) -> None:
 
 
 def run_hooks(module: ModuleType) -> None:
-    """For the loader of tinygrad's modules."""
+    """Run the hooks for a module. Our loader of tinygrad's modules calls this."""
     for hook in (*_after_import[module.__name__], *_after_import[EVERY_MODULE]):
         hook(module)
 
 
 class Patches:
-    """They last until `restore`, or the end of a `with` block."""
+    """A set of patches, which last until `restore` or the end of a `with` block."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
@@ -43,7 +43,7 @@ class Patches:
         self.set(owner, name, wrapped(getattr(owner, name), wrapper))
 
     def replace_everywhere(self, original: object, replacement: object) -> None:
-        """In each of tinygrad's modules that has imported it."""
+        """Replace an object in every module of tinygrad that has imported it."""
         _rebind(original, replacement)
         self._undo.append(lambda: _rebind(replacement, original))
 

@@ -19,8 +19,8 @@ PROTOCOL = 4
 def save(jit: Any, file: IO[bytes]) -> None:
     outputs = jits.result_buffers(jit)
     jit.captured.free_intermediates()
-    for buffer in outputs:  # a result is tied to the kernel that writes it only while it has memory
-        if not buffer.is_allocated():  # one that no kernel writes holds a constant output
+    for buffer in outputs:  # a result stays tied to its kernel only while it is allocated
+        if not buffer.is_allocated():  # no kernel writes it, so it is a constant output
             buffers.fill(buffer, 0)
     pickler = _RepeatablePickler(file)
     if inputs := getattr(jit.captured, "expected_input_info", None):
@@ -49,7 +49,8 @@ class _RepeatablePickler(pickle.Pickler):
         if isinstance(value, UOp | Buffer):
             maker, arguments = value.__reduce_ex__(PROTOCOL)
             if isinstance(value, Buffer) and hasattr(value, "uop_refcount"):
-                arguments = (*arguments[:6], min(arguments[6], 1), *arguments[7:])  # a count of live UOps
+                # The count of live UOps varies, so cap it at 1.
+                arguments = (*arguments[:6], min(arguments[6], 1), *arguments[7:])
             return maker, tuple(map(self.shared, arguments))
         return NotImplemented
 

@@ -21,7 +21,7 @@ _FROM_PYTHON = ("PYTHON", "NPY")  # the devices of the constants that an operato
 
 class _Header(NamedTuple):
     read_weights: dict[str, str]  # by name, the digest of each that tinygrad read
-    numbers: range  # that its buffers took
+    numbers: range  # the numbers of its buffers
 
 
 class _Unfit(Exception):
@@ -31,7 +31,7 @@ class _Unfit(Exception):
 class Template:
     @relying()
     def __init__(self, weights: Mapping[str, bytearray | memoryview]) -> None:
-        """Make it before the model's first tensor."""
+        """Create this before the model's first tensor."""
         from tinygrad import Tensor
 
         self._prune, self._uop_class = internals.require("prune_linear"), internals.require("UOp")
@@ -43,7 +43,7 @@ class Template:
 
     @relying()
     def filled(self, data: bytes) -> Any:
-        """The JIT with these weights, or None."""
+        """The template's JIT with these weights in it, or None if the template does not fit them."""
         header = pickle.load(stream := io.BytesIO(data))
         if header.read_weights != self._digests(header.read_weights) or header.numbers.start != self._first_number:
             return None
@@ -58,7 +58,7 @@ class Template:
         return jit
 
     def recording(self) -> Patches:
-        """Around the first two calls of the JIT."""
+        """Patches to hold during the JIT's first two calls."""
 
         def pruned(prune: Any, linear: Any, *arguments: Any) -> Any:
             self._given = {buffer for buffer in _buffers([linear]) if buffer.is_allocated()}
@@ -73,7 +73,7 @@ class Template:
         return patches
 
     def noting_reads(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The JIT is to be made of this."""
+        """Wrap the JIT's function, to note which weights tinygrad reads as Python values."""
         from tinygrad import Tensor
 
         def read(method: Any, tensor: Any, *others: Any, **options: Any) -> Any:
@@ -90,7 +90,10 @@ class Template:
 
     @relying()
     def of(self, jit: Any, weights: Mapping[str, Any], constants: Iterable[Any]) -> bytes | None:
-        """After the JIT is saved, which frees its scratch memory. None if it cannot be had without its weights."""
+        """Make the template.
+
+        Call it after the JIT is saved, which frees its scratch memory. None if it would hold weights.
+        """
         blanks = {name: tensor.uop.base.buffer for name, tensor in weights.items()}
         read = self._digests(name for name, buffer in blanks.items() if buffer in self._read)
         computed = (_buffers([self._once]) | set(jits.result_buffers(jit))) - self._given

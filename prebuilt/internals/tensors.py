@@ -1,4 +1,4 @@
-"""The memory behind a tensor. Nothing that reads makes a tensor or runs a kernel, which would change a pickle."""
+"""The memory behind a tensor. Reading it makes no tensor and runs no kernel, since either would change a pickle."""
 
 import sys
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def buffer_size(tensor: Any) -> int:
 
 @relying()
 def is_whole(tensor: Any) -> bool:
-    """Whether its values are its buffer's, in order."""
+    """Whether the tensor covers its whole buffer, in order."""
     uop = tensor.uop
     while uop.op is jits.ops().RESHAPE or (uop.op.name == "VIEW" and uop.st.contiguous):
         uop = uop.src[0]
@@ -41,7 +41,7 @@ def is_symbolic(argument: object) -> bool:
 
 @relying()
 def viewed(flat: Any, view: Any) -> Any:
-    """A flat tensor, as a JIT expects to find it in its buffer."""
+    """Give a flat tensor the view that a JIT expects of that input."""
     base = flat.uop.base
     if hasattr(view, "views"):  # a ShapeTracker
         is_plain = view.contiguous and view.size == flat.numel()
@@ -50,7 +50,7 @@ def viewed(flat: Any, view: Any) -> Any:
 
 
 def _onto(view: Any, base: Any) -> Any:
-    """A view is a chain of movements that ends in a placeholder."""
+    """Apply a view to `base`. A view is a chain of movement ops that ends in a placeholder."""
     if view.op is jits.ops().NOOP:
         return base
     return view.replace(dtype=base.dtype, src=(_onto(view.src[0], base), *view.src[1:]))
@@ -58,7 +58,7 @@ def _onto(view: Any, base: Any) -> Any:
 
 @relying()
 def origin(value: Any) -> Any:
-    """What a tensor is computed from, if moves between devices and casts between floats do not count."""
+    """The node that a tensor comes from, looking through copies between devices and casts between floats."""
     from tinygrad import Tensor, dtypes
 
     def is_float_cast(uop: Any) -> bool:
@@ -72,7 +72,7 @@ def origin(value: Any) -> Any:
 
 @relying()
 def existing_now() -> Callable[[Any], bool]:
-    """A test of whether a tensor has memory that some tensor has at this moment."""
+    """Returns a function that says whether a tensor uses memory that already exists now."""
     from tinygrad import Tensor
 
     references = list(sys.modules[Tensor.__module__].all_tensors)
@@ -92,6 +92,6 @@ def with_data(data: bytearray | memoryview, shape: tuple[int, ...], dtype: Any) 
 
 @relying()
 def settings() -> dict[str, Any]:
-    """What `Context` would have to be given to compute as now."""
+    """tinygrad's current settings, as arguments for `Context`."""
     known = internals.require("ContextVar")._cache
     return {name: variable.value for name, variable in known.items() if name != "DEBUG"}

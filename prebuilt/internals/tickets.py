@@ -16,7 +16,7 @@ from prebuilt.internals.patching import Patches
 
 
 class _Call:
-    """Is pickled as a call, which the loader makes."""
+    """An object that is pickled as a function call, which runs when it is loaded."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.call = function, arguments
@@ -26,7 +26,7 @@ class _Call:
 
 
 def install(saver: Callable[[], str] | None) -> None:
-    """Once tinygrad is imported. Changes nothing unless a trial pickle comes back with a new number.
+    """Call it once tinygrad is imported. It patches nothing unless a trial pickle loads with a new number.
 
     `saver` names this process among all whose pickles it may load. Without one, no buffer is marked.
     """
@@ -52,7 +52,8 @@ def _try_out(uop_class: Any) -> None:
         _ = buffer.buffer
         assert number_of(pickle.loads(pickle.dumps(buffer))) != number_of(buffer)
     finally:
-        uop_class.unique_num = itertools.count(first)  # the script's buffers get the numbers that they would alone
+        # Reset the counter, so that our trial does not change the script's numbers.
+        uop_class.unique_num = itertools.count(first)
 
 
 def _renumber_when_loaded(uop_class: Any, patches: Patches, saver: Callable[[], str] | None) -> None:
@@ -74,7 +75,7 @@ def _renumber_when_loaded(uop_class: Any, patches: Patches, saver: Callable[[], 
     def __reduce__(uop: Any) -> Any:
         if (number := number_of(uop)) is None:
             return reduce(uop)
-        # One without memory is a blank in a cached schedule, unless it came from another pickle.
+        # A buffer with no memory is only a placeholder in a cached schedule, unless it came from another pickle.
         if uop not in getattr(ops, "buffers", (uop,)) and width(number) == BITS:
             return reduce(uop)
         if hasattr(uop.arg, "slot"):
@@ -84,4 +85,5 @@ def _renumber_when_loaded(uop_class: Any, patches: Patches, saver: Callable[[], 
 
     patches.set(uop_class, "saved_here", marks and marks.known)
     patches.set(uop_class, "__reduce__", __reduce__)
-    patches.set(uop_class, "__copy__", lambda uop: uop)  # as before: `copy` would not make the calls
+    # `copy` would otherwise use our __reduce__, without making its calls.
+    patches.set(uop_class, "__copy__", lambda uop: uop)

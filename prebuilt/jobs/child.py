@@ -116,7 +116,7 @@ class Child:
         return ChildFailed(what, cause, f"{tail}The full log is {self.log}")
 
     def rejected_flags(self) -> str:
-        """After a crash: the flags without which tinygrad starts, if it does not start with them."""
+        """After a crash, find the flags that keep tinygrad from starting. Empty if it starts with them all."""
         given = self.environment.flags
         if not self.environment.package or (failed := self._probe(given)) is None:
             return ""
@@ -135,5 +135,5 @@ class Child:
         except Interrupted:
             raise
         except PrebuiltError:
-            pass  # a refusal of the probe's own says nothing about the failure in hand
+            pass  # a refusal by the probe does not explain the original failure
         return None

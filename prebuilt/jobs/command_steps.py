@@ -40,7 +40,7 @@ def run(spec: CommandSpec, job: Job) -> Built:
 
 
 def _name_of(model: ModelSeen, job: Job) -> str:
-    """Scripts read copies, so the digest tells. One that they rewrote first is known by its inputs."""
+    """Which input a model is. Scripts read copies, so match by digest or, if the script rewrote it, by its inputs."""
     for name, digest in recipe.inputs(job.recipe).items():
         if digest == model.digest:
             return name

@@ -1,4 +1,4 @@
-"""Lets a command's `taskset` give way where its cores cannot be had.
+"""Makes a command's `taskset` fall back to any core when the cores that it asks for are unavailable.
 
 A device with its screen off has cores 4 to 7 offline, a PC may have fewer, and a Mac has no taskset. Which cores a
 compile runs on decides no output, so it runs on those that there are, and the machine is left as it is.

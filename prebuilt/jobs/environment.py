@@ -91,16 +91,22 @@ class Environment:
 
     @property
     def runs_on_cpu(self) -> bool:
-        """If not, on a GPU, which may admit one process at a time."""
+        """Whether kernels run on the CPU. Otherwise they run on a GPU, which may admit only one process at a time."""
         return self.target == "CPU" or self.stand_in
 
     def require_clang(self) -> None:
-        """To run a model, not just load it: CPU kernels, and Adreno ones on the emulator, are C."""
+        """Raise if running a model needs clang and there is none.
+
+        CPU kernels and emulated Adreno ones are compiled from C.
+        """
         if self.runs_on_cpu and not self.clang:
             raise missing_extra("running kernels on the CPU", "clang, from the system or a wheel", "toolchain")
 
     def for_child(self, scratch: Path, with_flags: flags.Flags | None = None, compiles: bool = True) -> dict[str, str]:
-        """A process that does not compile is a check. It is not observed, and tinygrad's own cache starts empty."""
+        """A child's variables.
+
+        One that does not compile is a check: it is not observed, and tinygrad's cache starts empty.
+        """
         own = str(scratch / "kernels")
         kernels = {CacheUse.READ: (self._kernels,), CacheUse.RENEW: (own, self._kernels), CacheUse.OFF: (own,)}
         settings = self.settings._replace(

@@ -24,9 +24,9 @@ class Invocation(NamedTuple):
 
     variables: Mapping[str, str] = {}  # its ENV
     jobs: int | None = None  # its -j, if one was given
-    is_far: bool = False  # then the job works on a copy of the tree
+    is_far: bool = False  # on a remote machine, where the job works on a copy of the tree
     cache_use: CacheUse | None = None  # None leaves it to this process's variables
-    ask_sender: Callable[[Path, Path], None] | None = None  # puts its onnxruntime's answer to one file in the other
+    ask_sender: Callable[[Path, Path], None] | None = None  # gets a question file answered by the sender's onnxruntime
 
 
 class Job:
@@ -71,7 +71,7 @@ class Job:
 
     @functools.cached_property
     def helper(self) -> Child:
-        """For tasks that need no tinygrad, and so no device."""
+        """A child for tasks that need no tinygrad, and so no device."""
         environment = Environment({}, scons_env=self.invocation.variables)
         return Child(self.name, environment, self.declaration.root, self.stage.path, self.console)
 
@@ -97,7 +97,7 @@ class Job:
             yield
 
     def model_copy(self) -> Path:
-        """The ONNX, joined, with its external data: the fork's metadata script writes beside it."""
+        """A private copy of the ONNX file and its external data, since the fork's metadata script writes beside it."""
         folder, source = self.stage.path / "in", self.declaration.onnx
         copy = folder / f"{Path(source).stem}.onnx"
         if not copy.exists():
@@ -108,7 +108,7 @@ class Job:
         return copy
 
     def require_output(self, path: Path, writer: str, hint: str = "") -> Path:
-        """An output exists, is not empty, and if it is a pickle of a known form is a whole one. Chunks are joined."""
+        """Join an output's chunks, and raise if it is missing, empty or a truncated pickle."""
         if not files.exists(path) or not files.size(path):
             raise self._failure(writer, f"it wrote nothing to {path.name}{hint}")
         if (parts := files.parts(path)) != [str(path)]:
@@ -121,7 +121,7 @@ class Job:
         return path
 
     def targets_of(self, pickle: Path) -> list[str]:
-        """Of a whole file in the stage. Several checks ask, and it is walked once. Raises BrokenPickle."""
+        """The devices that a staged pickle names. Cached, since several checks ask. Raises BrokenPickle."""
         if (stamp := digests.stamp(str(pickle))) not in self._targets:
             try:
                 with pickle.open("rb") as file:

@@ -25,7 +25,7 @@ exec "$prebuilt_program" "$@"
 
 
 def add_python(folder: Path, variables: Mapping[str, str]) -> Path:
-    """`variables` are given back to a process that was started without them."""
+    """Make our `python3` in the folder. It restores `variables` in a process that was started without them."""
     base = getattr(sys, "_base_executable", sys.executable)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     packages.mkdir(parents=True)

@@ -85,7 +85,10 @@ def _absent(targets: list[str]) -> str:
 
 
 def _lacks_usb_gpu(targets: list[str], recorded: flags.Flags) -> bool:
-    """One that is plugged in is left alone too, unless the user offers it: opening it locks modeld out."""
+    """Whether the pickle's USB GPU is unavailable.
+
+    We open one only if the user offers it, since that locks modeld out.
+    """
     if targets[:1] != ["AMD"]:
         return False
     return bool(_absent(targets)) or (flags.has_own_driver(recorded) and not machine.is_promised("AMD"))
@@ -107,7 +110,7 @@ def _check_one(request: LoadCheck, declaration: Declaration, package: str | None
     import_path = scan.import_path(declaration, package)
 
     def load(started: contextlib.AbstractContextManager[Child], shortfall: str = "") -> Checked:
-        """With a shortfall, no device is opened."""
+        """Load the pickle in the child. With a shortfall, open no device."""
         with started as child:
             loaded = child.task(
                 f"the load check of {name}", LOAD_CHECK, request._replace(is_deviceless=bool(shortfall))
@@ -137,7 +140,7 @@ def with_load_checks(assessments: Sequence[Assessment]) -> list[Assessment]:
 
 
 def _assessed(found: Assessment) -> tuple[Assessment, list[Checked]]:
-    """A pickle is code, so only one whose digests have passed is loaded."""
+    """Run the load check, but only if the digests have passed, since loading a pickle runs code."""
     if not found.verdict.ok or not found.record:
         return found, []
     try:

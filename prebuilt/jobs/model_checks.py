@@ -39,7 +39,7 @@ def replay(job: Job, model: StagedModel) -> ModelReplayed:
 
 
 def on_samples(job: Job, model: StagedModel, fault: str) -> StagedModel:
-    """Made-up inputs cannot condemn a model that has real ones."""
+    """Switch the check to the user's samples, since a fault on made-up inputs proves nothing about real ones."""
     job.console.say(f"{job.name}: {fault}; so it is checked on its samples")
     for path in (model.references, *model.answers.iterdir()):
         path.unlink(missing_ok=True)
@@ -52,6 +52,9 @@ def has_samples(job: Job, model: StagedModel) -> bool:
 
 
 def _report_samples(job: Job) -> None:
-    """They may move a model that seems constant, and a far machine is sent only what it reports to be missing."""
+    """Report the samples as missing, so that a remote machine is sent them.
+
+    They may move a model that seems constant.
+    """
     if job.invocation.is_far and (asked := job.declaration.qualification) and asked.samples:
         events.append(str(observing.log_of(job)), events.Kind.MISSED, asked.samples)

@@ -49,7 +49,7 @@ def _compiled_and_checked(job: Job, model: StagedModel) -> ModelReplayed:
 
 
 def _free_output_shapes(job: Job, described: onnx.Model, model: StagedModel) -> dict[str, list[int]]:
-    """What input_shapes makes of them. Without it the metadata keeps its zeros, as openpilot's does."""
+    """The shapes that input_shapes gives the free outputs. Without it the metadata keeps zeros, as openpilot's does."""
     free = [name for name, value in described.outputs.items() if value.shape is None or 0 in value.shape]
     if not model.input_shapes or not free:
         return {}
@@ -58,7 +58,10 @@ def _free_output_shapes(job: Job, described: onnx.Model, model: StagedModel) -> 
     except PrebuiltError as error:
         if model.is_builtin or isinstance(error, Interrupted):
             raise
-        job.console.say(f"{job.name}: its metadata lacks the sizes of {', '.join(free)}, which only its script can run")
+        job.console.say(
+            f"{job.name}: its metadata lacks the sizes of {', '.join(free)}, "
+            "since the model does not run without its compile script"
+        )
         return {}
     return {name: shapes[name] for name in free if name in shapes}
 
@@ -73,7 +76,7 @@ def _by_script(job: Job, model: StagedModel) -> ModelReplayed:
 
 
 def _check_foreign(job: Job, model: StagedModel) -> ModelReplayed:
-    """Of a pickle that our compiler did not make, and so did not hold to the ONNX file's branches."""
+    """Check a pickle that our compiler did not make, and whose If branches are therefore still unchecked."""
     if onnx_graph.varying_branches(onnx_graph.read(model.source)):
         job.child.task(f"compiling {job.declaration.onnx}", compiling.DIAGNOSE, model)
     model_checks.ask_onnxruntime(job, model)
@@ -81,7 +84,10 @@ def _check_foreign(job: Job, model: StagedModel) -> ModelReplayed:
 
 
 def _with_savings_if_they_fit(job: Job, model: StagedModel) -> ModelReplayed:
-    """The savings reach into tinygrad. Whatever then goes wrong is blamed on the model only if it does so plainly."""
+    """Compile with the savings, which rely on tinygrad's insides.
+
+    After a failure that they may have caused, compile plainly.
+    """
     is_compiled = False
     try:
         _compile(job, model)
@@ -103,7 +109,7 @@ def _with_savings_if_they_fit(job: Job, model: StagedModel) -> ModelReplayed:
 
 
 def check_existing(job: Job, pickle: Path, metadata: Path) -> Built:
-    """The same checks, of two whole files that some other compiler made."""
+    """Run a build's checks on a pickle and metadata that another compiler made."""
     described = onnx.read(job.model_copy(), job.declaration.onnx)
     model = _model(job, described, pickle, metadata)._replace(is_builtin=False)
     job.environment.require_clang()
@@ -154,7 +160,7 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Sta
 
 
 def _notices(described: onnx.Model, model: StagedModel) -> list[str]:
-    """Where the pickle's interface is not the file's. Each follows the model's name."""
+    """Notices of where the pickle's interface differs from the ONNX file's. Each is printed after the model's name."""
     notices = []
     if len(described.outputs) > len(model.outputs):
         notices.append(
@@ -162,7 +168,7 @@ def _notices(described: onnx.Model, model: StagedModel) -> list[str]:
             f"{model.outputs[0]}; outputs='all' returns all by name"
         )
     for name in model.guessed:
-        if 0 in (described.inputs[name].shape or ())[1:] or model.input_shapes:  # a batch of 1 goes without saying
+        if 0 in (described.inputs[name].shape or ())[1:] or model.input_shapes:  # a batch size of 1 needs no notice
             shape = model.interface[name].shape
             notices.append(
                 f": the input {name} has free dimensions, and is compiled as {shape}; input_shapes sets them"

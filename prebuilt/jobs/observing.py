@@ -51,7 +51,7 @@ def log_of(job: Job) -> Path:
 
 @contextlib.contextmanager
 def observed(job: Job) -> Iterator[None]:
-    """While this lasts, the job's children report. Their sightings are saved even if the compile fails."""
+    """Observe the job's children during the block. What they used is saved even if the compile fails."""
     environment, log = job.environment, log_of(job)
     before = environment.settings, environment.variables, environment.python
     given = environment.for_child(job.stage.path).keys()
@@ -84,7 +84,7 @@ def _reader(job: Job) -> Reader:
 
 
 def read_command(job: Job, command: str) -> None:
-    """Before it runs: report what its text names, and have its programs report their arguments."""
+    """Before the command runs, log the files that its text names, and make its programs log their arguments."""
     reader, environment = _reader(job), job.environment
     assignments = (f"{name}={shlex.quote(value)}" for name, value in environment.flags.items())  # one may name a file
     reader.text("\n".join([*assignments, command]), job.declaration.root)
@@ -108,7 +108,7 @@ def _require_hooks(pythons: list[list[str]], reported: list[Event]) -> None:
 
     hooked = {script(fields) for kind, fields in reported if kind is Kind.STARTED}
     for words in pythons:
-        is_known = script(words).isprintable()  # else only the running shell knew it
+        is_known = script(words).isprintable()  # otherwise the name comes from an expansion that we could not follow
         if script(words) and (script(words) not in hooked if is_known else not hooked):
             raise PrebuiltError(
                 f"`{' '.join(words[:4])}` ran without our hooks, so what it read and used is unknown",
@@ -129,7 +129,7 @@ def _sum_up(reported: list[Event], root: str, is_during: Callable[[int], bool]) 
     def named(kind: Kind) -> list[str]:
         return list(dict.fromkeys(fields[0] for each, fields in reported if each is kind))
 
-    # A write that the shell's text only allows for may never have happened.
+    # The shell's text may name a write that never ran, so count only files that are new.
     made = {os.path.normpath(name) for name in named(Kind.WROTE) if is_new(name)}
     made |= {os.path.normpath(name) for name in named(Kind.SOUGHT) if status(name) and is_new(name)}
 

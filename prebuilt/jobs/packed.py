@@ -31,7 +31,8 @@ def _is_within(file: BinaryIO, depth: int) -> bool:
         with inner:
             return not depth or _is_within(inner, depth - 1) or pickles.mentions(inner, *NAMES_IN_A_PICKLE)
 
-    start = file.read(8) if pickles.opcodes_length(file) is None else b""  # a length may look like any mark
+    # A container's length prefix could look like a magic number.
+    start = file.read(8) if pickles.opcodes_length(file) is None else b""
     file.seek(0)
     if start.startswith(_ZIP):
         archive = importlib.import_module("zipfile").ZipFile(file)

@@ -1,4 +1,4 @@
-"""For a script that chooses its own paths, in the folder where the daemons look. Its build is kept one folder down."""
+"""Runs a script that writes at fixed paths, in the folder where the daemons look. Its build is kept one folder down."""
 
 import contextlib
 import os
@@ -14,12 +14,13 @@ _TURN = "selected"  # one stage, and so one lock, for all the builds that share 
 
 @contextlib.contextmanager
 def lent(job: Job) -> Iterator[None]:
-    """Meanwhile it shows this build's own inputs, and no link that a write could follow. What is written is staged."""
+    """Lend the folder to the script: hide the selected links, show this build's inputs, and stage what it writes."""
     declaration, folder = job.declaration, str(job.stage.folder.parent)
     inputs = {os.path.basename(name): declaration.path(name) for name in siblings(declaration)}
     names = [*declaration.outputs, *inputs]
     with stage.held(folder, _TURN, job.console.pause) as turn:
-        os.link(job.stage.path / events.LOG, turn.path / events.LOG)  # after a kill, it tells who wrote a file here
+        # After a kill, the log shows which files the script wrote here.
+        os.link(job.stage.path / events.LOG, turn.path / events.LOG)
         with _links_set_aside(folder, names), turn.guarding(names, True, declaration.root, job.console.warn):
             try:
                 for form in (form for path in inputs.values() for form in files.forms(path)):

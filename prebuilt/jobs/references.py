@@ -1,4 +1,4 @@
-"""Where a job gets onnxruntime's answers: on its own machine or, as a device has none, from the one that sent it."""
+"""Gets onnxruntime's outputs for a job: locally or, since a device lacks it, from the machine that sent it."""
 
 import importlib.util
 from pathlib import Path
@@ -19,13 +19,13 @@ def say_if_absent(job: Job, built: Built) -> None:
     runs_a_model = bool(built.models or built.input_types)
     if runs_a_model and job.package and not are_available(job):
         job.console.say(
-            f"{job.name}: not compared with onnxruntime, which is not installed. "
-            "A PC that has it compares its own builds, and those that it sends to a device"
+            f"{job.name}: not compared with onnxruntime, which is not installed; "
+            "install it on your PC, which then also checks the builds that it sends to a device"
         )
 
 
 def task(job: Job, what: str, using: Task[Request, Result], request: Request) -> Result:
-    """Runs a task that uses onnxruntime. In a far job it runs twice: to leave its questions, then on the answers."""
+    """Run a task that uses onnxruntime. A remote job runs it twice: to write its questions, then to use the answers."""
     if job.invocation.ask_sender:
         (folder := job.stage.path / QUESTIONS).mkdir(exist_ok=True)
         job.helper.task(what, using, request)
@@ -36,12 +36,12 @@ def task(job: Job, what: str, using: Task[Request, Result], request: Request) ->
 
 
 def answer(job: Job, question: Path) -> Path:
-    """On the machine that sent the job. The file is empty if onnxruntime has no answer."""
+    """Answer a remote job's question with our onnxruntime. The file is empty if that fails."""
     (reply := question.with_suffix(".answer")).write_bytes(b"")
     sources = {digest: Path(job.declaration.path(name)) for name, digest in recipe.inputs(job.recipe).items()}
     try:
         job.helper.task("running onnxruntime here", ANSWER, Question(question, reply, sources))
-    except ChildFailed as crash:  # its own fault says nothing of the pickle
+    except ChildFailed as crash:  # a crash of onnxruntime says nothing about the pickle
         reply.write_bytes(b"")
         job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
     return reply

@@ -30,7 +30,7 @@ def observing(job: Job) -> Iterator[Path]:
 
 
 def replay(job: Job, folder: Path, notes: Path) -> Replayed:
-    """Of the outputs in `folder`, each in a process of its own. Every JIT is checked, or named as unchecked."""
+    """Replay each output in `folder` in its own process. Every JIT is either checked or listed as unchecked."""
     outputs = [folder / name for name in job.declaration.outputs if name not in job.unknown_containers]
     compressed = [path for path in outputs if hides_jit(path)]
     saved = [path for path in outputs if path not in compressed and holds_jit(path)]
@@ -57,7 +57,7 @@ def replay(job: Job, folder: Path, notes: Path) -> Replayed:
 
 
 def ask_for_probes(job: Job, notes: Path) -> None:
-    """Before the command runs, if there will be an onnxruntime to give them to."""
+    """Ask the script's process to save its models' outputs, if there is an onnxruntime to compare them with."""
     if recipe.inputs(job.recipe, recipe.Role.ONNX) and job.package and references.are_available(job):
         (notes / CONSULTING).touch()
 
@@ -71,7 +71,7 @@ def consult(job: Job, notes: Path) -> list[str]:
     request = Consult(sources, notes, flags.is_half(job.declaration.flags))
     try:
         return references.task(job, "the comparison with onnxruntime", CONSULT, request)
-    except ChildFailed as crash:  # its own fault says nothing of the pickle
+    except ChildFailed as crash:  # a crash of onnxruntime says nothing about the pickle
         job.console.say(f"{job.name}: not compared with onnxruntime: {crash.cause}")
     except PrebuiltError as error:
         asked = job.declaration.qualification

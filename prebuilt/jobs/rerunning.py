@@ -31,7 +31,7 @@ def measure(job: Job, request: Rerun) -> Measured:
     if len(tied) < len(request.models) or any(model.place not in replayed.checked for model in replayed.models):
         reasons = (f"{place} was not checked: {reason}" for place, reason in replayed.unchecked.items())
         reason = next(reasons, "the saved JITs do not run them all")
-        raise PrebuiltError(f"nothing ties its models to the saved file, since {reason}", "change the script")
+        raise PrebuiltError(f"its models cannot be matched to the saved file, since {reason}", "change the script")
     by_model = {name: _worst(name, runners) for name in request.models}
     return _merged(by_model)._replace(steps=tuple(replayed.steps))
 
@@ -49,7 +49,7 @@ def _outputs_set_aside(job: Job) -> Iterator[None]:
 
 
 def _worst(name: str, runners: list[RunnerMeasured]) -> Measured:
-    """A script may load one model several times."""
+    """A model's worst measurement, since a script may load it several times."""
     own = [each for each in runners if each.model == name]
     if faults := [each.fault for each in own if each.fault]:
         raise PrebuiltError(f"{name}, as its script runs it: {faults[0]}")

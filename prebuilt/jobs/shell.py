@@ -37,7 +37,7 @@ def run(job: Job, command: str, in_place: bool) -> None:
 
 @contextlib.contextmanager
 def _plain_path(folder: str) -> Iterator[str]:
-    """A name for the folder that means the same in any quoting, or none."""
+    """Yield a path to the folder that needs no shell quoting, through a link if necessary."""
     if shlex.quote(folder) == folder:
         yield folder
         return

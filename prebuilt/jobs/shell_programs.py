@@ -1,11 +1,12 @@
-"""The few programs of which we know what they read. Any other gets a notice, so these lists need never grow."""
+"""The few programs whose reads we know. Any other gets a notice, so these lists need not be complete."""
 
 import os
 import re
 from collections.abc import Sequence
 
 READ_NOTHING = ("echo", "printf", "set", "true", "false", ":", "dirname", "basename", "chmod", "exit", "shift", "wait")
-READ_NO_ARGUMENT = ("git", "realpath", "readlink")  # or rather, to count a folder that they name would be too much
+# They do read, but counting a whole folder that they name is too much.
+READ_NO_ARGUMENT = ("git", "realpath", "readlink")
 TESTS = ("test", "[", "[[")
 WRITE_ALL = ("tee", "rm", "rmdir", "mkdir")
 WRITE_LAST = ("cp", "mv", "ln", "install")
@@ -28,7 +29,7 @@ def is_followed(words: Sequence[str]) -> bool:
 
 
 def only_start_a_program(words: Sequence[str]) -> bool:
-    """Whether these, before a program's name, change neither its folder nor its arguments."""
+    """Whether these words before a program's name change neither its folder nor its arguments."""
     harmless = re.compile(r"-[icnuop]?\w?|--cpu-list|-?\d[\w,.:-]*|\w+=.*", re.DOTALL)
     return all(
         os.path.basename(word) in _PLAIN_WRAPPERS or (harmless.fullmatch(word) and word not in ("-C", "-S"))

@@ -140,10 +140,13 @@ class Reader:
         return target
 
     def _assign(self, name: str, values: list[str], folder: str) -> None:
-        """The earlier values stay, since this one may be in a branch that is not taken."""
+        """Add values to a variable.
+
+        The earlier ones stay, since this assignment may be in a branch that is not taken.
+        """
         earlier = self.variables.get(name, [])
         if name == "IFS" or (name in self._expanded and not name.endswith("PATH") and set(values) - set(earlier)):
-            self._unseen(EXPANSION)  # in a loop, an earlier line gets it too
+            self._unseen(EXPANSION)  # in a loop, an earlier line would see the new value too
         self.variables[name] = list(dict.fromkeys([*values, *earlier]))
         self._moved_path |= name == "PATH"
         for path in (path for value in values for path in self._paths(value, folder)):
@@ -171,7 +174,7 @@ class Reader:
         is_native = not self._interpreter(words, folder, is_certain)
         if is_native and (is_trees or self._moved_path or not programs.is_followed(words)):
             self._unseen(name)
-        elif is_native:  # an unknown word may be several, of which only the last is written
+        elif is_native:  # an unknown word may expand to several, and only the last is written
             self._require_known(*(operands if name in programs.WRITE_LAST and len(operands) < 2 else read))
         is_native &= name not in programs.TESTS
         for word in read:
@@ -185,7 +188,10 @@ class Reader:
                         self._file(path, missing)
 
     def _interpreter(self, words: Sequence[str], folder: str, is_certain: bool) -> bool:
-        """Follows a shell into its script. True where the words run one or a Python, which speak for themselves."""
+        """Follow a shell into its script.
+
+        Returns True if the words run a shell or a Python, whose reads are found separately.
+        """
         first = os.path.basename(words[0])
         for index, word in enumerate(words if first in programs.WRAPPERS else words[:1]):
             rest, before = list(words[index + 1 :]), words[:index]
@@ -208,7 +214,10 @@ class Reader:
         return any(self._executable(path, words, folder) for path in self._paths(words[0], folder))
 
     def _may_lose_hooks(self, words: list[str]) -> None:
-        """Whether it had them is told afterwards, by its script's name."""
+        """Note a Python that may start without our hooks.
+
+        We check afterwards, by its script's name, whether it had them.
+        """
         self.pythons.append(words)
         if all(word.startswith("-") for word in words[1:]) and (os.sep in words[0] or "S" in "".join(words[1:])):
             self._unseen(os.path.basename(words[0]))
@@ -237,7 +246,7 @@ class Reader:
         return self._interpreter([*interpreter, *words], folder, is_certain=False)
 
     def _script(self, path: str, folder: str) -> str | None:
-        """The folder where it ends; None if it cannot be read."""
+        """Read a shell script, and return its final working folder. None if it cannot be read."""
         if path in self._scripts or not events.name_under(self.root, path) or not os.path.isfile(path):
             return None
         self._scripts.append(path)
@@ -249,7 +258,10 @@ class Reader:
         return end if os.path.getsize(path) <= _LONGEST_SCRIPT else None
 
     def _paths(self, word: str, folder: str) -> Iterator[str]:
-        """What is unknown may be any name; at the start it is a folder, most often that of the script."""
+        """The paths that a word may mean.
+
+        An unknown part may be any name; a leading one is tried as the script's or working folder.
+        """
         if not word.strip(UNKNOWN) or "\0" in word or len(word) > 1024:
             return
         if word.startswith(UNKNOWN + os.sep):

@@ -1,4 +1,4 @@
-"""Cuts shell text into tokens, and says where it is not sure of them."""
+"""Splits shell text into tokens, and notes where the split may be wrong."""
 
 import itertools
 import re
@@ -31,7 +31,7 @@ class Text:
         self.is_sure &= not any(itertools.starmap(self._is_doubtful, itertools.pairwise(self.tokens)))
 
     def _as_one_word(self, document: re.Match[str]) -> str:
-        """Of its body, only the substitutions can read a file."""
+        """Replace a here-document by one word that keeps its substitutions, since only those can read a file."""
         body = "" if document["quote"] else self._without_substitutions(document["body"])
         return f"<<< .{''.join(each[0] for each in re.finditer(SET_ASIDE, body))}{document['rest']}"
 
@@ -59,7 +59,7 @@ def is_pattern(word: str) -> bool:
 
 
 def has_other_expansion(word: str) -> bool:
-    """Of a home folder, or of braces."""
+    """Whether the word has a ~ or a brace expansion."""
     return bool(re.search(r"(^|=)~|(?<!\$)\{.*(,|\.\.).*\}", _QUOTED.sub("x", word)))
 
 

@@ -86,7 +86,7 @@ def _node(node: Message, functions: set[tuple[str, str]], depth: int) -> Node:
 
 
 def graphs_in(graph: Graph) -> Iterator[Graph]:
-    """It, and each graph below it."""
+    """The graph, and every subgraph in it."""
     yield graph
     for node in graph.nodes:
         for inner in node.graphs.values():
@@ -98,7 +98,7 @@ def nodes_in(graph: Graph) -> Iterator[Node]:
 
 
 class Flow(NamedTuple):
-    """Where the values of some names, the sources, go."""
+    """The nodes and outputs that depend on some chosen names, the sources."""
 
     arguments: list[tuple[Node, dict[int, str]]]  # each node that they reach, with a source for each such argument
     outputs: set[str]  # that they reach
@@ -111,7 +111,7 @@ def flow(graph: Graph, sources: list[str]) -> Flow:
 
 
 def _spread(graph: Graph, origins: dict[str, str]) -> Iterator[tuple[Node, dict[int, str]]]:
-    """Adds to `origins`. A subgraph sees the names around it, and its own stay within it."""
+    """Propagate `origins` through the graph. A subgraph sees the outer names, but its own do not leak out."""
     for node in graph.nodes:
         arguments = {position: origins[name] for position, name in enumerate(node.value_inputs) if name in origins}
         if arguments:
@@ -126,7 +126,7 @@ def _spread(graph: Graph, origins: dict[str, str]) -> Iterator[tuple[Node, dict[
 
 
 def is_position(graph: Graph, output: str) -> bool:
-    """Whether an output is an index or a size, as a label is, and so small."""
+    """Whether an output is an index or a size, such as a class label, and so is a small number."""
     for node in reversed(graph.nodes):
         if output in node.outputs:
             if node.op not in _RESHAPES:

@@ -30,7 +30,7 @@ _ZEROS = {
 
 
 class Habit(NamedTuple):
-    """A message that tinygrad would misread."""
+    """A part of the file that tinygrad would misread, with its replacement."""
 
     description: str
     span: Span
@@ -43,7 +43,7 @@ def first_habit(path: files.StrPath) -> Habit | None:
 
 
 def mended(path: Path, folder: Path, input_shapes: Mapping[str, list[int]]) -> Path:
-    """The model as tinygrad reads it rightly: `path` itself, or if need be a copy in `folder`."""
+    """A version of the model that tinygrad reads correctly: `path` itself, or a mended copy in `folder`."""
     with onnx.opened(path) as root:
         graph = root.child(ModelField.GRAPH)
         habits = (*_graph_habits(graph, path.parent), *_unused_domains(root), *_free_shapes(graph, input_shapes))
@@ -51,7 +51,7 @@ def mended(path: Path, folder: Path, input_shapes: Mapping[str, list[int]]) -> P
 
 
 def with_output_shapes(path: Path, scratch: Path, shapes: Mapping[str, list[int]]) -> Path:
-    """For a script that copies the outputs' shapes from the file: `path` itself, or a copy under `scratch`."""
+    """The model with these output shapes filled in, for a script that copies them from the file. It may be a copy."""
     if not shapes:
         return path
     with onnx.opened(path) as root:
@@ -89,7 +89,7 @@ def _graph_habits(graph: Message, folder: Path) -> Iterator[Habit]:
 
 
 def _attribute_habits(output: str, attribute: Message) -> Iterator[Habit]:
-    """A writer that uses proto3 packs lists, and leaves a zero out."""
+    """Find attributes in proto3's form, which packs lists and leaves out zeros."""
     field = schema.ATTRIBUTE_TYPES.get(attribute.integer(AttributeField.TYPE))
     if field is None:
         return
@@ -111,7 +111,7 @@ def _attribute_habits(output: str, attribute: Message) -> Iterator[Habit]:
 
 
 def _unused_domains(root: Message) -> Iterator[Habit]:
-    """tinygrad stops at a domain that it does not know, even if no node is of it."""
+    """Find imported domains that no node uses. tinygrad refuses an unknown domain even then."""
     imports = {opset.text(schema.OpsetField.DOMAIN): opset for opset in root.children(ModelField.OPSET_IMPORT)}
     if others := imports.keys() - _KNOWN_DOMAINS:
         for domain in others - {node.text(NodeField.DOMAIN) for node in nodes_in(root.child(ModelField.GRAPH))}:
@@ -119,7 +119,7 @@ def _unused_domains(root: Message) -> Iterator[Habit]:
 
 
 def _free_shapes(graph: Message, input_shapes: Mapping[str, list[int]]) -> Iterator[Habit]:
-    """tinygrad takes -1 for a size, and all dimensions named `?` for one and the same."""
+    """Find free dimensions to rewrite. tinygrad takes -1 as a real size, and all dimensions named `?` as equal."""
     for name, value in onnx.inputs_of(graph).items():
         declared = _sizes(value)
         sizes: Sequence[int | str] = input_shapes.get(name) or [

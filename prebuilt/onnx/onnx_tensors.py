@@ -147,7 +147,7 @@ class Weight(NamedTuple):
 
 
 def split(path: Path, dtypes: list[str], skeleton: Path) -> dict[str, Weight]:
-    """Returns the graph's own weights of these types, scalars apart, and writes the rest of the model to `skeleton`."""
+    """Return the main graph's non-scalar weights of these types, and write the rest of the model to `skeleton`."""
     with onnx.opened(path) as root:
         graph = root.child(ModelField.GRAPH)
         own = {tensor.span for tensor in graph.children(GraphField.INITIALIZER)}

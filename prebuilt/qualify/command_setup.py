@@ -89,5 +89,5 @@ class CommandSetup:
 
 def _output(subject: Subject, name: str) -> Path:
     if name not in subject.outputs:
-        raise PrebuiltError(f"the baseline has no {name}", "name another, or use a latency budget instead")
+        raise PrebuiltError(f"the baseline has no {name}", "name another, or use a latency budget instead: --budget-ms")
     return subject.folder / name

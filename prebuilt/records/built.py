@@ -20,7 +20,7 @@ class RanOn(enum.StrEnum):
 
     @property
     def place(self) -> str:
-        """To follow "run on"."""
+        """The words that follow "run on" in a message."""
         return {"target": "its target", "emulator": "the emulator", "cpu twins": "CPU twins"}[self]
 
 
@@ -62,13 +62,13 @@ class Built(NamedTuple):
     cpu: Cpu | None = None  # for native code
     ran_on: RanOn | None = None
     twins: tuple[Label, ...] = ()  # the kernels that ran as CPU twins, since the emulator could not run them
-    kernels_from: Mapping[FileName, Digest] = {}  # the replaced outputs whose binaries a PC used again
+    kernels_from: Mapping[FileName, Digest] = {}  # the replaced outputs whose kernel binaries a PC reused
     input_types: Mapping[str, str] = {}
     models: Mapping[str, Mapping[str, tuple[int, ...]]] = {}  # each ONNX file that a script's JITs run, and its inputs
     kernels: Mapping[Label, int] = {}  # how many each JIT launches, by its place
-    model_jit: Place | None = None  # a saved JIT that is the one model and nothing more, so that samples fit it
+    model_jit: Place | None = None  # a saved JIT that runs just one model, and so can take its samples
     unchecked_jits: Mapping[Label, Label] = {}  # why each could not be replayed, by its place
-    unchecked: Mapping[Label, Label] = {}  # why, for each check that does not fit its tinygrad and each unread output
+    unchecked: Mapping[Label, Label] = {}  # each skipped check or unreadable output, with the reason
     adopted: Adopted | None = None
     not_run: Label = ""  # why an adopted model was not run against its ONNX file
     agreement: Agreed | None = None

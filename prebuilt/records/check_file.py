@@ -24,7 +24,7 @@ class CheckFile:
         self._listings: dict[str, dict[str, str]] = {}
 
     def names(self) -> list[str]:
-        """Plain values beside the records, such as a comment, are someone else's."""
+        """The records' names. Other keys, such as a comment that someone added, are skipped."""
         folder = os.path.dirname(self.path)
         return [
             name
@@ -39,7 +39,7 @@ class CheckFile:
         return self._records.get(name)
 
     def _parse(self, name: str, entry: Json) -> AnyRecord:
-        """A listing is parsed once, and shared by the records that name it."""
+        """Parse a record. A listing of tinygrad's files is parsed once, and shared by the records that name it."""
         listing = listings.files_of(entry)
         if not isinstance(listing, str):
             return records.parse(name, entry, self.path)
@@ -52,7 +52,7 @@ class CheckFile:
         return record
 
     def entry(self, name: str) -> Json | None:
-        """As it is written, but whole, and the same in either format."""
+        """A record's raw JSON, with its listing of tinygrad filled in, so that both formats look the same."""
         return listings.expanded(self.document).get(name)
 
     def records(self) -> list[AnyRecord]:
@@ -64,7 +64,8 @@ class CheckFile:
         entry = {k: v for k, v in previous.items() if k not in (*LegacyRecord._fields[1:], OURS)} | record.entry()
         if OURS in entry:
             entry[OURS] = {k: v for k, v in previous.get(OURS, {}).items() if k not in Record._fields} | entry[OURS]
-        records.parse(record.name, entry, f"the new record for {self.path}")  # what is written must open again
+        # Never write a record that we could not read.
+        records.parse(record.name, entry, f"the new record for {self.path}")
         return render(self.document | {record.name: entry}, self.path)
 
 
@@ -73,7 +74,7 @@ def render(document: Json, place: object) -> bytes:
 
 
 def _is_there(path: str) -> bool:
-    """Also where it cannot be told, so that reading it gives the reason."""
+    """Whether the path exists. True if we cannot tell, so that reading it reports the real error."""
     try:
         os.lstat(path)
     except OSError as error:
@@ -107,7 +108,7 @@ def walk(
         with os.scandir(folder) as scanned:
             entries = list(scanned)
     except OSError as error:
-        if not isinstance(error, FileNotFoundError):  # as when another program has just removed it
+        if not isinstance(error, FileNotFoundError):  # another program may have just removed it
             unreadable(error)
         return
     names = [entry.name for entry in entries]

@@ -50,7 +50,7 @@ def spell(flags: Flags) -> str:
 
 
 def resolve(profile: str | None, flags: str | Mapping[str, object] | None) -> tuple[Flags, str]:
-    """The flags, and their spelling, which only the forks' signature cares about."""
+    """The merged flags, and their exact spelling, which the forks' old signature hashes."""
     if profile is not None and profile not in PROFILES:
         raise unknown("profile", str(profile), PROFILES)
     merged = parse(PROFILES[profile] if profile else None) | parse(flags)
@@ -69,7 +69,7 @@ def target(flags: Flags) -> str:
 
 
 def device_and_renderer(flags: Flags) -> str:
-    """As DEV spells them today, however these flags do. A device's default renderer is left out."""
+    """The device and renderer in today's DEV syntax, whichever syntax the flags use. A default renderer is left out."""
     named = flags.get("DEV") or next((name for name in machine.DEVICES if flags.get(name) == "1"), "")
     device, renderer, *_ = f"{named.upper().split(';')[0].rpartition('+')[2]}:".split(":")
     if device == "LLVM":
@@ -90,14 +90,14 @@ def is_half(flags: Flags) -> bool:
 
 
 def has_own_driver(flags: Flags) -> bool:
-    """Whether tinygrad drives the target itself, over USB or PCI. Then the kernel has no node for it."""
+    """Whether tinygrad drives the GPU itself, over USB or PCI. Such a GPU has no device file that we could look for."""
     named, plus, _ = flags.get("DEV", "").split(";")[0].rpartition("+")
     interface = named if plus else flags.get(f"{target(flags)}_IFACE", "")
     return interface.upper().partition(":")[0] not in ("", "KFD", "NVK")
 
 
 def needed_gpu(flags: Flags) -> str:
-    """The GPU, with a node to look for, without which these flags cannot compile."""
+    """The GPU that these flags need in order to compile, if it is one whose device file we can look for."""
     first = target(flags)
     unseen = ("CPU", first.partition(":")[0]) if first == IR3 or has_own_driver(flags) else ("CPU",)
     return next((name for name in devices(flags) if name not in unseen), "")

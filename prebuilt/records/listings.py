@@ -1,4 +1,4 @@
-"""Format 2 of the check file: each distinct listing of tinygrad's files stands once, and records name it.
+"""Format 2 of the check file: each distinct listing of tinygrad's files is stored once, and records name it.
 
 Keys are still taken over the recipe with its listing in place, so they are the same in either format.
 """
@@ -18,7 +18,7 @@ def _part(value: object, *path: str) -> object:
 
 
 def files_of(entry: object) -> object:
-    """A listing, the name of one, or None for what is no record of ours in a format that we know."""
+    """An entry's listing, or the name of one. None unless the entry is our record, in a format that we know."""
     return _part(entry, *_TO_TINYGRAD, "files") if _part(entry, OURS, "format") in (1, FORMAT) else None
 
 
@@ -34,7 +34,10 @@ def table_of(document: Json) -> Json:
 
 
 def expanded(document: Json) -> Json:
-    """With each record whole. One whose listing a bad merge lost gets an empty one, which breaks its seal."""
+    """The document with each record's listing filled in.
+
+    A listing lost in a merge becomes empty, which breaks the seal.
+    """
     table = table_of(document)
 
     def whole(entry: Json) -> Json:
@@ -48,7 +51,7 @@ def expanded(document: Json) -> Json:
 
 def compacted(document: Json) -> Json:
     table: Json = {}
-    names: dict[int, str] = {}  # by identity, since most records share one object
+    names: dict[int, str] = {}  # keyed by id(), since most records share one listing object
 
     def short(entry: Json) -> Json:
         if not isinstance(files := files_of(entry), dict):

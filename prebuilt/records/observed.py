@@ -25,13 +25,13 @@ class Observed(NamedTuple):
     listings: Mapping[str, tuple[str, ...]] = {}  # by folder and pattern, the names that matched
     values: tuple[Digest, ...] = ()  # of the Value nodes given to env.Depends
     ignore: tuple[str, ...] = ()  # the patterns that were left out
-    unpinned: tuple[str, ...] = ()  # used, but git ignores them, so another machine has others or none
+    unpinned: tuple[str, ...] = ()  # used, but ignored by git, so other clones may lack them
     by_products: tuple[str, ...] = ()  # left by the compile in a folder that it listed
-    folders: tuple[str, ...] | None = None  # of the names that are only present or listed; None where that is unknown
-    unseen: tuple[str, ...] = ()  # the programs and constructs whose reads are not among these
+    folders: tuple[str, ...] | None = None  # which present or listed names are folders; None if that is unknown
+    unseen: tuple[str, ...] = ()  # programs and shell constructs whose reads we could not see
 
     def entries(self) -> dict[str, str]:
-        """Each name that is there, with what is known of it."""
+        """Each path that exists, with its digest, its link's target, or how it was seen."""
         listed = {name: "listed" for names in self.listings.values() for name in names}
         linked = {name: f"to {target}" for name, target in self.links.items()}
         found = listed | dict.fromkeys(self.present, "present")
@@ -48,7 +48,7 @@ def differences(recorded: Observed, present: Observed) -> Iterator[str]:
 
 
 def blind_spots(observed: Observed, acknowledged: tuple[str, ...]) -> str:
-    """What to tell the user, if anything."""
+    """The warning about unseen reads that the user has not acknowledged, or ""."""
     if not (names := [name for name in observed.unseen if name not in acknowledged]):
         return ""
     return (

@@ -15,7 +15,7 @@ from prebuilt.storage.documents import Json
 from prebuilt.storage.typed import Digest, FileName
 
 T = TypeVar("T")
-ABSENT = ""  # in the recipe of a tree as it stands, the digest of an input that is not there
+ABSENT = ""  # the digest of an input that is missing from the tree
 _SHOWN_FILES = 3
 
 
@@ -135,7 +135,7 @@ def _explain(part: str, recorded: Recipe, present: Recipe) -> Iterator[str]:
 
 
 def where_they_differ(first: str, second: str) -> tuple[str, str]:
-    """Two long command lines without their common ends, but for the word before, which is often the option."""
+    """Shorten two command lines to the words that differ. One word before is kept, since it is often the option."""
     before, after = first.split(" "), second.split(" ")
     start = _common_start(before, after)
     end = _common_start(before[start:][::-1], after[start:][::-1])

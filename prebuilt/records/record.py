@@ -26,7 +26,7 @@ class ReceiptKind(enum.StrEnum):
 
 
 class Pin(NamedTuple):
-    """Names a receipt, and what it must hold."""
+    """A receipt's file name, and the digest that it must have."""
 
     file: FileName
     sha256: Digest
@@ -35,11 +35,11 @@ class Pin(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Whom a build is for."""
+    """Whether a build is committed, and where it is selected."""
 
     local: bool = False  # this machine only: commit=False
     selected_in: str = ""  # the folder of its PrebuiltSelect, from the root
-    rank: int = 0  # how many committed builds of the same files that lists before it
+    rank: int = 0  # how many committed builds of the same files come before it in that PrebuiltSelect
 
 
 class Layout(NamedTuple):
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     spelling: str = ""  # of the flags, for the forks' signature
     placement: Placement = Placement()
     ignore: tuple[str, ...] = ()
-    received_in: str = ""  # for a download, which has no tree: the folder that it was put in, from the record's
+    received_in: str = ""  # for a download: the folder that it was unpacked into, relative to the record's
     acknowledged: tuple[str, ...] = ()
 
 
@@ -92,7 +92,7 @@ class Record(NamedTuple):
     layout: Layout
     qualification: Qualification | None = None
     receipts: Mapping[ReceiptKind, Pin] = {}
-    observed: Observed | None = None  # None where nobody watched the compile, and env.Depends names nothing
+    observed: Observed | None = None  # None if the compile was not observed and env.Depends names nothing
 
     @property
     def target(self) -> str:

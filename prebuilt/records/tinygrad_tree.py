@@ -8,7 +8,7 @@ from prebuilt.storage.digests import Digests
 
 CHECKOUT = "tinygrad_repo"
 _DROPPINGS = ("~", "#", ".pyc", ".pyo", ".swp", ".swo", ".orig", ".rej", ".bak", ".tmp", ".egg-info")
-_DOCUMENTS = (".md", ".rst", ".html", ".css", ".js", ".svg", ".png")  # its viewer's pages too
+_DOCUMENTS = (".md", ".rst", ".html", ".css", ".js", ".svg", ".png")  # includes the pages of tinygrad's viewer
 
 
 def find_package(folder: str | None) -> str:
@@ -34,7 +34,7 @@ def on_path(folders: list[str]) -> str | None:
 
 
 def _from_import_hooks() -> str | None:
-    """An editable install is on no path. Finding a top-level package does not import it."""
+    """Find an editable install, which is not on sys.path. find_spec does not import a top-level package."""
     import importlib.util
 
     spec = importlib.util.find_spec("tinygrad")
@@ -71,7 +71,7 @@ def list_files(package: str, scope: str | None) -> dict[str, str]:
 
 def digest_files(paths: dict[str, str], digests: Digests) -> dict[str, str]:
     def each(_: list[str]) -> dict[str, str]:
-        forgetful = Digests()  # one entry for the tree is enough, and loads faster than one for each file
+        forgetful = Digests()  # no per-file cache: one entry for the whole tree loads faster
         return {name: forgetful.of_input(path).digest for name, path in paths.items()}
 
     return digests.remember("tinygrad", sorted(paths.values()), each)

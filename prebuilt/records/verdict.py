@@ -15,7 +15,7 @@ NO_TINYGRAD = "tinygrad was not checked; say what it will run on with --tinygrad
 
 class State(enum.StrEnum):
     FRESH = "fresh"
-    PACKAGED = "packaged"  # fresh as far as can be told, in a tree that a release took inputs from
+    PACKAGED = "packaged"  # fresh as far as we can tell, in a release that lacks some inputs
     UNTIDY = "untidy"
     UNQUALIFIED = "unqualified"
     STALE = "stale"
@@ -46,8 +46,8 @@ class Facts(NamedTuple):
     observed: Observed | None = None  # as the tree is now, for a record that has observations
     input_faults: tuple[str, ...] = ()  # each makes it stale, and stops a compile
     pointers: tuple[str, ...] = ()  # inputs that are still in Git LFS
-    vouched: tuple[str, ...] = ()  # absent generated inputs whose own record holds
-    dropped: tuple[str, ...] = ()  # absent outputs that were only a step on the way to another record's
+    vouched: tuple[str, ...] = ()  # absent generated inputs whose own record is still valid
+    dropped: tuple[str, ...] = ()  # absent outputs that were only inputs to another build
     old_signatures: tuple[str, ...] = ()  # for a legacy record: one for each spelling of the flags
     cpu_shortfall: str = ""
     runs_here: bool = False  # whether the caller will use the outputs on this machine
@@ -55,7 +55,7 @@ class Facts(NamedTuple):
     tinygrad_unseen: bool = False
     qualification_faults: tuple[str, ...] = ()
     load_fault: str = ""
-    notes: tuple[str, ...] = ()  # what further checks found, where they passed
+    notes: tuple[str, ...] = ()  # results of further checks that passed
 
 
 class Verdict(NamedTuple):
@@ -70,7 +70,7 @@ class Verdict(NamedTuple):
 
     @property
     def has_good_bytes(self) -> bool:
-        """Then what is wrong is mended without a compile."""
+        """Whether the outputs are right, so that any fault can be mended without a compile."""
         return self.ok or self.state in (State.UNTIDY, State.UNQUALIFIED)
 
     def summary(self) -> str:
@@ -122,11 +122,11 @@ def _excused_inputs(record: AnyRecord, facts: Facts) -> list[str]:
             essential += [name for name in record.observed.files if name.endswith(".onnx")]
     if facts.in_archive:
         return absent
-    # scons would make a generated input again, perhaps with other bytes, unless a record vouches for them.
+    # An absent generated input is excused only by its own record, since scons might remake it with other bytes.
     absent = [name for name in absent if name in facts.vouched or name not in facts.recipe.get("generated", ())]
     if any(name in absent for name in essential):
         return absent  # a tree without an ONNX file or a compile script is a release, and may lack the rest too
-    samples = recipe.inputs(facts.recipe, Role.SAMPLES)  # too large to commit, as a rule
+    samples = recipe.inputs(facts.recipe, Role.SAMPLES)  # usually too large to commit
     return [name for name in absent if name in facts.vouched or name in samples]
 
 

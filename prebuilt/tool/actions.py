@@ -1,4 +1,4 @@
-"""An action as env.Command takes it: its command line, and what is written before the program's name."""
+"""Parses an env.Command action into its command line, and the settings written before the program's name."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class CommandStep(NamedTuple):
 
 
 class Lifted(NamedTuple):
-    """A command line without its leading words, and what they said."""
+    """A command line without its leading settings, and those settings."""
 
     line: str
     flags: flags.Flags
@@ -40,7 +40,7 @@ def joined(steps: list[CommandStep]) -> str:
 
 def read(action: Argument) -> list[CommandStep]:
     if isinstance(action, str):
-        return [CommandStep(action.removeprefix("@"))]  # to SCons, a command that is not to be echoed
+        return [CommandStep(action.removeprefix("@"))]  # a leading @ only tells SCons not to echo the command
     if isinstance(action, list | tuple | ListAction):
         return [step for each in getattr(action, "list", action) for step in read(each)]
     if isinstance(action, CommandAction) and isinstance(line := getattr(action, "cmd_list", None), str):
@@ -56,17 +56,21 @@ def read(action: Argument) -> list[CommandStep]:
 
 
 def lift(env: Environment, line: str, lift_taskset: bool = True) -> Lifted:
-    """openpilot's SConscripts write flags before the command. They are flags like any other."""
+    """Take the leading NAME=value words and taskset off a command.
+
+    openpilot's SConscripts give their flags that way.
+    """
     assigned: flags.Flags = {}
     python_path: list[str] = []
     cores = for_the_shell = ""
-    home = rf"\s*(HOME)={re.escape(os.path.expanduser('~'))}\s+(?=[^\s&;|])"  # written bare, spaces and all
+    # Forks write it unquoted, even with spaces.
+    home = rf"\s*(HOME)={re.escape(os.path.expanduser('~'))}\s+(?=[^\s&;|])"
     while True:
         if match := re.match(home, line) or re.match(_ASSIGNMENT, line):
             if match[1] == "PYTHONPATH":
                 python_path = _folders(env, match[2])
                 for_the_shell = "" if python_path else match[0]
-            elif match[1] != "HOME":  # the child has that already
+            elif match[1] != "HOME":  # the child gets HOME anyway
                 assigned |= flags.parse(env.subst(match[0]))
         elif lift_taskset and not cores and (match := re.match(_TASKSET, line)):
             cores = match[1]
@@ -76,7 +80,7 @@ def lift(env: Environment, line: str, lift_taskset: bool = True) -> Lifted:
 
 
 def _folders(env: Environment, value: str) -> list[str]:
-    """Those of a PYTHONPATH=, and ENV's. Empty if only a shell could work them out."""
+    """The folders of a PYTHONPATH= value, with $PYTHONPATH taken from ENV. Empty if only a shell could expand it."""
     folders = []
     for entry in re.sub(_QUOTED, r"\1\2", value).split(os.pathsep):
         if re.fullmatch(_INHERITED, entry):

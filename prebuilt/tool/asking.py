@@ -1,4 +1,4 @@
-"""From the arguments that the builders share to what a rule is asked for."""
+"""Turns the arguments that the builders share into an `Asked`."""
 
 import os
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def one_file(env: Environment, source: Argument) -> Node:
 
 
 def files_of(env: Environment, given: Argument) -> list[Node]:
-    """A chunk manifest stands for its whole file."""
+    """The files that an argument names. A chunk manifest stands for its whole file."""
     nodes = []
     for node in env.arg2nodes(given, env.fs.Entry) if given else ():
         if not hasattr(node, "dir") or node.srcnode().isdir():
@@ -44,7 +44,7 @@ def ask(
     make_spec: Callable[[], Spec],
     named: list[Named],
 ) -> Asked:
-    """With the keywords that both builders take."""
+    """Build an `Asked` from the keywords that PrebuiltModel and PrebuiltCommand share."""
     root, outputs = Run.of(env).root, settings["outputs"]
     if not all(map(typed.is_file_name, [name, *outputs])) or check_file.NAME in outputs:
         raise UsageError(f"{name!r} cannot name a record, nor {check_file.NAME} an output", "choose another name")

@@ -41,7 +41,7 @@ def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked, declar
 
 
 def _sketch(declaration: Declaration) -> bytes:
-    """Equal for two rules with one key."""
+    """A cheap stand-in for the key: two rules with the same key have the same sketch."""
     return documents.canonical([declaration.settings, declaration.named])
 
 
@@ -57,14 +57,14 @@ def _place(env: Environment, value: object) -> str:
 
 
 def _jobs() -> int | None:
-    """SCons's default of 1 is nobody's choice."""
+    """The -j that the user chose, or None if SCons is using its default of 1."""
     given = SCons.Script.Main.OptionsParser.values
     is_chosen = "num_jobs" in vars(given) or "num_jobs" in vars(given).get("__SConscript_settings__", ())
     return int(given.num_jobs) if is_chosen else None
 
 
 def _shared_store(run: Run, env: Environment) -> Store | None:
-    """One backend for each address, so that a store that is down is waited for once."""
+    """The shared store. Each address gets one backend, so that we wait only once for a store that is down."""
     url = _place(env, run.option("store")) if run.option("store") else _setting(env, "PREBUILT_STORE")
     if not url:
         if run.option("push"):

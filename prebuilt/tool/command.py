@@ -1,4 +1,4 @@
-"""PrebuiltCommand: a rule as forks write it for env.Command, less what differs between machines."""
+"""PrebuiltCommand: a rule as forks write it for env.Command, without the parts that differ between machines."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ class _Targets(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """What of a rule goes in its recipe."""
+    """The parts of a rule that go in its recipe."""
 
     lifted: actions.Lifted
     sources: list[str]
@@ -62,7 +62,8 @@ def command(env: Environment, target: Argument, source: Argument, action: Argume
         return with_qualification(env, merged, given, made._replace(declaration=declaration))
 
     checkout = None if values["tinygrad"] is False else tinygrad_folder(env, values["tinygrad"])
-    # With these two Values forks make SCons notice what a recipe holds anyway, and they differ between machines.
+    # Forks add these two Values so that SCons notices a change. The recipe covers that, and they differ between
+    # machines.
     repeated = [step.line for step in steps] + ([str(env.Flatten(target))] if targets.lists_chunks else [])
     counted = sources.without_checkout(env, sources.whole_files(paths), checkout)
     portable = _Reading(lifted, counted, [text for text in texts if text not in repeated], places_outputs=True)
@@ -71,7 +72,7 @@ def command(env: Environment, target: Argument, source: Argument, action: Argume
 
 
 def _targets(env: Environment, target: Argument) -> _Targets:
-    # By name: a file's node in a VariantDir would be filled with a copy that nothing keeps fresh.
+    # Use names, not nodes: in a VariantDir, SCons would fill a file's node with a copy that nothing keeps fresh.
     paths = [getattr(each, "abspath", None) or env.subst(str(each)) for each in env.Flatten(target)]
     split = [os.path.split(re.sub("^#/?", "#/", path)) for path in paths]
     folders = {env.fs.Dir(folder or os.curdir) for folder, _ in split}
@@ -88,7 +89,8 @@ def _targets(env: Environment, target: Argument) -> _Targets:
 
 def _spec(env: Environment, reading: _Reading, targets: _Targets, listed: list[str], in_place: bool) -> CommandSpec:
     line = reading.lifted.line
-    substituted = sources.as_substituted(env, listed) if "$" in line else []  # each costs a node
+    # Only if needed, since each source costs a node.
+    substituted = sources.as_substituted(env, listed) if "$" in line else []
     texts = tuple(command_line.portable(env, text) for text in reading.texts)
     spec = CommandSpec(targets.outputs, command_line.expand(env, line, targets.outputs, substituted), in_place, texts)
     return _placed(env, spec, targets) if reading.places_outputs and not in_place else spec

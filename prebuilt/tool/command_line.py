@@ -46,7 +46,7 @@ def expand(env: Environment, line: str, outputs: list[str], sources: list[Node])
 
 
 def with_outputs_staged(env: Environment, command: str, folders: set[str], outputs: list[str]) -> str:
-    """An expanded command, with each output that it names only in one of `folders` named as $TARGET would name it."""
+    """Redirect to the stage each output that the command names only by a path in one of `folders`."""
     places = {portable(env, path) for path in folders}
     for name in outputs:
         for place in () if names_staged(command, name) else places:

@@ -15,7 +15,7 @@ from prebuilt.tool.scons import Environment, Node, Nodes
 
 
 def leaves(outputs: Nodes) -> list[Node]:
-    """Files, folders and the SConscript's own Values; an alias stands for its members."""
+    """The files, folders and Values that the outputs depend on. An alias is replaced by its members."""
     found: dict[Node, None] = {}
     pending = [each for node in outputs for each in node.depends or ()]  # SCons drops them once it is built
     while pending:
@@ -26,7 +26,7 @@ def leaves(outputs: Nodes) -> list[Node]:
 
 
 def of(env: Environment, declaration: Declaration, depended_on: list[Node], sources: list[Node]) -> Depends:
-    """Call it again once generated files are there: a folder stands for what is in it."""
+    """Describe these dependencies. Call it again once generated files exist, since a folder stands for its contents."""
     top = env.fs.Top.abspath
     values = (_digest(env, node) for node in depended_on if isinstance(node, Value))
     paths = (path for node in depended_on if not isinstance(node, Value) for path in _paths(node))

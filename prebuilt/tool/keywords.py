@@ -50,7 +50,7 @@ def variable(keyword: str) -> str:
 
 
 def resolve(env: Environment, given: Values, allowed: Iterable[str]) -> tuple[Environment, Values]:
-    """The environment with upper-case keywords laid over it, as for any builder, and each keyword's value."""
+    """The environment, with upper-case keywords as overrides as for any builder, and the other keywords' values."""
     if strange := [name for name in given if name not in allowed and not name.isupper()]:
         raise unknown("keyword", strange[0], allowed)
     env = env.Override({name: value for name, value in given.items() if name.isupper()})
@@ -80,7 +80,7 @@ def program_names(value: Argument) -> tuple[str, ...]:
 
 
 def patterns(env: Environment, value: Argument) -> tuple[str, ...]:
-    """From the tree's root, which a node, an absolute path or a leading # may also say."""
+    """The patterns of ignore=, relative to the root. Each may be a node, an absolute path, or start with #."""
     found = set()
     for each in env.Flatten(value or []):
         text = getattr(each, "abspath", each)

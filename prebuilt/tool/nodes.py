@@ -21,7 +21,7 @@ def actual(node: Node) -> Node:
 
 
 def inside(folder: Node, name: str) -> Node:
-    """To SCons, a name that starts with # is from the top folder."""
+    """The node of a file in `folder`, even if its name starts with #, which SCons takes to mean the top folder."""
     return folder.File(os.path.join(os.curdir, name))
 
 
@@ -53,7 +53,7 @@ def declared(env: Environment, root: str, name: str) -> Node | None:
 
 
 def environment(env: Environment) -> Environment:
-    """One in which SCons does not hash our inputs a second time: the verdict has read them."""
+    """An environment in which SCons does not hash our inputs, since the verdict has already read them."""
     override = env.Override({"PREBUILT_RULE": True})
     override.__dict__["decide_source"] = override.__dict__["decide_target"] = _is_gone
     return override
@@ -64,7 +64,7 @@ def _is_gone(dependency: Node, *_: object) -> bool:
 
 
 def protect(env: Environment, outputs: Nodes, maker: object, folder: Node) -> None:
-    """Keeps SCons from deleting or caching them. `maker` has a `run`."""
+    """Keep SCons from deleting or caching the outputs. `maker` is their rule or selection, which has a `run`."""
     for node in outputs:
         node.attributes.prebuilt = maker
         node.Decider(_output_changed)
@@ -77,7 +77,7 @@ def protect(env: Environment, outputs: Nodes, maker: object, folder: Node) -> No
 
 
 def _output_changed(dependency: Node, target: Node, previous: object, *_: object) -> bool:
-    """For what depends on an output: its joined bytes count, whatever its mtime and the tree's Decider."""
+    """The decider for rules that depend on an output. It compares the joined bytes, whatever the tree's Decider is."""
     try:
         parts = files.parts(dependency.abspath.removesuffix(files.MANIFEST))
         digest = dependency.attributes.prebuilt.run.digests.of_parts(parts).digest
@@ -88,7 +88,7 @@ def _output_changed(dependency: Node, target: Node, previous: object, *_: object
 
 
 class _Tinygrad(Value):  # type: ignore[misc]
-    """All of tinygrad as one node: hundreds would slow every build and bury --tree."""
+    """All of tinygrad as one node. Hundreds of nodes would slow every build, and clutter --tree."""
 
     def __init__(self, run: Run, folder: str | None, scope: str | None) -> None:
         place = os.path.relpath(folder, run.root) if folder else "installed"

@@ -34,7 +34,7 @@ from prebuilt.verify.assess import Assessment, assess
 
 class Rule:
     def __init__(self, env: Environment, asked: Asked, literal: Callable[[], Asked] | None = None) -> None:
-        """`literal` is the rule with nothing left out of its recipe. A record made so is kept while it holds."""
+        """`literal` gives the rule with its machine-specific parts, as in older records, to keep those fresh."""
         self.run, self.env, self.asked, self._literal = Run.of(env), env, asked, literal
         self._assessed: tuple[object, Assessment | None] = (None, None)
         run, declaration, folder = self.run, asked.declaration, asked.folder
@@ -75,7 +75,7 @@ class Rule:
 
     @functools.cached_property
     def is_idle(self) -> bool:
-        """Whether it is a build for this machine only that nothing asks for."""
+        """Whether it is a commit=False build that nothing asks for."""
         if not self.placement.local or self.run.was_named(self.nodes):
             return False
         if self.is_passed_over or self.run.option("mode") == "frozen" or self.run.option("adopt"):
@@ -97,24 +97,27 @@ class Rule:
 
     @property
     def intended(self) -> Declaration:
-        """What a new build would be of. No file is read for this."""
+        """The declaration that a new build would use. This reads no input."""
         return self._readings[-1]
 
     @functools.cached_property
     def _readings(self) -> list[Declaration]:
-        """The declarations that its record may be of. A new build is of the last."""
+        """The declarations to compare the record with: the older form if it may fit, then the one for a new build."""
         readings = [self.asked.whole(self.spec)]
         folder = readings[0].path(self.placement.selected_in) if self.is_stripped else readings[0].folder
         record = self.run.record(folder, readings[0].name)
         if self._literal and record and _may_be_literal(record, readings[0]) and self.run.option("mode") != "force":
-            with contextlib.suppress(UsageError):  # then no record can have been made so
+            with contextlib.suppress(UsageError):  # then no record can be in the older form
                 literal = self._literal()
                 readings.insert(0, literal.whole(literal.make_spec()))
         has_namesake = self.run.labels[readings[0].label] > 1
         return [each._replace(folder=folder, placement=self.placement, has_namesake=has_namesake) for each in readings]
 
     def assessment(self) -> Assessment | None:
-        """None where the action has an error to report. SCons asks often, and before inputs are generated."""
+        """The cached assessment, or None if the action has an error to report.
+
+        SCons asks often, even before inputs are generated.
+        """
         moment = self.run.changes, [node.get_state() for node in self._awaited]
         if self._assessed[0] != moment:
             found = None
@@ -136,7 +139,7 @@ class Rule:
 
     @functools.cached_property
     def _observed(self) -> list[Node]:
-        """What the last compile read, of the files that scons generates."""
+        """The generated files that the last compile read."""
         record = self.run.record(self.asked.declaration.folder, self.asked.declaration.name)
         names = record.observed.files if record and record.observed else ()
         found = (nodes.declared(self.env, self.run.root, name) for name in names)
@@ -144,7 +147,7 @@ class Rule:
 
     @functools.cached_property
     def _awaited(self) -> list[Node]:
-        """The verdict may change when one of these has been built."""
+        """The nodes whose building may change the verdict."""
         return [*(nodes.stored(each.actual()) for each in self._generated), *self._depended_on, *self._observed]
 
     @functools.cached_property
@@ -216,7 +219,10 @@ class Rule:
 
 
 def _may_be_literal(record: Record, declaration: Declaration) -> bool:
-    """A cheap test, since the literal reading may have a node for each file of tinygrad."""
+    """Whether the record may be in the older form.
+
+    Test that cheaply first, since that form may need a node for each file of tinygrad.
+    """
     recorded = as_recorded(declaration.folder, record)
     if recorded.settings != declaration.settings:
         return True
@@ -234,7 +240,7 @@ def _act(target: list[Node], source: list[Node], env: Environment) -> Failure | 
 
 
 def _announce(target: list[Node], source: list[Node], env: Environment) -> str | None:
-    """The action speaks for itself. Under -n it does not run, so the verdict is printed for it."""
+    """What SCons prints for the action. Usually nothing, since it prints for itself; under -n, the verdict."""
     rule = _rule_of(target[0])
     if rule.is_idle:
         return None

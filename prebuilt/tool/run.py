@@ -38,7 +38,7 @@ class DeclaredRule(Protocol):
 
 
 class _SConsConsole(Console):
-    """SCons catches signals and waits for running actions. The wake-up pipe shows them to our threads."""
+    """Lets our threads see Ctrl-C through a wake-up pipe. SCons catches the signal, and waits for running actions."""
 
     def __init__(self) -> None:
         super().__init__(quiet=bool(SCons.Script.GetOption("silent")))
@@ -58,7 +58,7 @@ class _SConsConsole(Console):
 class Run:
     @classmethod
     def of(cls, env: Environment) -> Run:
-        """Kept on the top folder's node, which every Environment shares."""
+        """This scons's Run. It is kept on the top folder's node, which every Environment shares."""
         attributes = env.fs.Top.attributes
         if not hasattr(attributes, "prebuilt"):
             attributes.prebuilt = cls(env)
@@ -79,7 +79,8 @@ class Run:
         _allow_read_only(self.root)
         atexit.register(self.digests.save)
         env.Alias(ALL)
-        env.AlwaysBuild(env.Alias(LIST, [], Action(lambda target, source, env: None, None)))  # printed as they are read
+        # No action: the rules are printed as they are read.
+        env.AlwaysBuild(env.Alias(LIST, [], Action(lambda target, source, env: None, None)))
         env.AlwaysBuild(env.Alias(VERIFY, [], Action(self._verify, None)))
 
     def option(self, name: str) -> Argument:
@@ -87,7 +88,7 @@ class Run:
 
     @property
     def command(self) -> str:
-        """For advice. Where the SConstruct was passed over, it may not be readable."""
+        """The scons command to print in advice. It keeps any -f, since the SConstruct may not be readable here."""
         import shlex
 
         return shlex.join(["scons", *(word for name in SCons.Script.GetOption("file") for word in ("-f", name))])
@@ -100,13 +101,13 @@ class Run:
         return any(os.path.normpath(os.path.join(start, target)) in paths for target in targets for start in starts)
 
     def once(self, what: Hashable, make: Callable[[], T]) -> T:
-        """The one such thing of this run."""
+        """The value that this run keeps under `what`, made on first use."""
         if what not in self._made:
             self._made.setdefault(what, make())  # of two threads, the first wins
         return cast(T, self._made[what])
 
     def record(self, folder: str, name: str) -> Record | None:
-        """None also where the check file is unreadable: the rule's action will say so."""
+        """The record, or None. An unreadable check file gives None too, since the rule's action reports that."""
         with contextlib.suppress(PrebuiltError, OSError):
             if isinstance(record := self.snapshot.check_file(folder).get(name), Record):
                 return record
@@ -118,7 +119,7 @@ class Run:
         return []
 
     def forget(self) -> None:
-        """After the tree may have changed."""
+        """Drop the cached view of the tree, after something may have changed it."""
         self.changes += 1
         self.snapshot = Snapshot(self.digests)
 
@@ -130,7 +131,7 @@ class Run:
             faults = check_declarations(self.root, declarations, Snapshot(self.digests), self.console.say, self.command)
         except (PrebuiltError, OSError) as error:
             faults = [explain(error)]
-        faults = self.unknown or faults  # with rules missing, the rest would mislead
+        faults = self.unknown or faults  # if rules are missing, the other faults would mislead
         return failure("\n".join(faults)) if faults else None
 
 
@@ -139,7 +140,7 @@ def failure(message: str) -> Failure:
 
 
 def _allow_read_only(root: str) -> None:
-    """SCons fails where it cannot write its signature file. We need none, so there it is kept in memory."""
+    """In a read-only tree, keep SCons's signatures in memory. It would fail to write them, and we do not need them."""
 
     def in_memory(name: str, *_: str) -> dict[str, bytes]:
         with contextlib.suppress(OSError):

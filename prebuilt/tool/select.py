@@ -64,7 +64,10 @@ class Selection:
         nodes.protect(env, self.nodes, self, folder)
 
     def _place(self, groups: list[Group]) -> None:
-        """A rank counts only committed rivals, so that it is the same whatever else a machine declares."""
+        """Give each rule its placement.
+
+        Its rank counts only committed builds, so that it is the same on every machine.
+        """
         committed: list[Group] = []
         for group in groups:
             for rule in group:
@@ -130,7 +133,7 @@ def _outputs(group: Group) -> set[str]:
 
 
 def _without_overlap(groups: list[Group]) -> list[Rule]:
-    """The rules of each group that makes none of the files of an earlier one that was taken."""
+    """The rules of the groups, skipping each group that makes a file which an earlier chosen one makes."""
     taken: Group = ()
     for group in groups:
         if not _outputs(group) & _outputs(taken):
@@ -144,7 +147,7 @@ def _can_run(rule: Rule) -> bool:
         return True
     needed = flags.devices(declaration.flags)
     if flags.has_own_driver(declaration.flags):
-        needed = needed[1:]  # a USB GPU has no node to look for
+        needed = needed[1:]  # a USB GPU has no device file to look for
     record = None if rule.placement.local else rule.run.record(declaration.folder, declaration.name)
     if record and machine.cpu_shortfall(record.built.cpu):
         return False

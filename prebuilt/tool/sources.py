@@ -10,7 +10,7 @@ from prebuilt.tool.scons import Argument, Environment, Node
 
 
 def paths_of(env: Environment, listed: list[Argument]) -> list[str]:
-    """Absolute, in order. A manifest stands for its whole file."""
+    """The sources' absolute paths, in order. A manifest stands for its whole file."""
     top, paths = env.fs.Top.abspath, []
     for each in listed:
         if isinstance(each, str) and each.startswith("#") and "$" not in each:
@@ -32,13 +32,16 @@ def as_substituted(env: Environment, paths: list[str]) -> list[Node]:
 
 
 def whole_files(paths: list[str]) -> list[str]:
-    """Without the chunks of a file that is listed too, as its manifest is: they count by their joined bytes."""
+    """Drop the chunks of a file that is itself listed, since its digest covers their joined bytes."""
     listed = set(paths)
     return [path for path in paths if (whole := files.whole_name(path)) == path or whole not in listed]
 
 
 def without_checkout(env: Environment, paths: list[str], checkout: str | None) -> list[str]:
-    """Where the whole checkout is listed. Its package counts anyway, and so does a script that the command names."""
+    """Drop tinygrad's files if the whole checkout is listed.
+
+    Its package, and a script that the command names, count anyway.
+    """
     if not checkout:
         return paths
     as_listed = os.path.normpath(os.path.join(env.fs.Top.abspath, os.path.relpath(checkout, Run.of(env).root)))

@@ -20,7 +20,7 @@ def main(task: str, request_path: str, reply_path: str) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a check's sums are small, and a compile needs the cores
     gc.disable()  # tinygrad's graphs are large and have no cycles: collecting only costs time
     Path(reply_path).write_text(json.dumps(typed.to_json(_reply(task, Path(request_path)))))
-    atexit._run_exitfuncs()  # devices get to close; taking the graphs apart object by object is skipped
+    atexit._run_exitfuncs()  # close the devices, then exit without freeing the graphs object by object
     sys.stdout.flush()
     os._exit(0)
 

@@ -1,4 +1,4 @@
-"""Shares the parts of a kernel among cores. They know nothing of each other, so the result is the same."""
+"""Runs the parts of a kernel on several cores. The parts are independent, so the result is the same."""
 
 import contextlib
 import functools
@@ -27,12 +27,12 @@ def divide(parts: int, most: int) -> list[range]:
 
 
 def run(calls: Sequence[Callable[[], None]]) -> None:
-    """Each is of native code, which lets the others run."""
+    """Run the calls in threads. Each is native code that releases the GIL."""
     shares = list(map(_Once, calls))
     with contextlib.suppress(RuntimeError):  # no thread can start, as when Python is exiting
         for share in shares[1:]:
             _pool(os.getpid()).submit(share)
-    for share in shares:  # on a busy machine, no other core may have begun it
+    for share in shares:  # do any share that no thread has started, and wait for the rest
         share()
 
 
@@ -51,5 +51,5 @@ class _Once:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Each process needs its own. To start a thread takes as long as many a kernel, so these are kept."""
+    """This process's thread pool. It is kept, since starting a thread takes as long as many kernels do."""
     return ThreadPoolExecutor()

@@ -1,4 +1,4 @@
-"""Goes on where something does not fit this tinygrad, and tells the parent."""
+"""Skips a check or speed-up that does not work on this tinygrad, and tells the parent."""
 
 import contextlib
 from collections.abc import Iterator

@@ -14,7 +14,10 @@ _THREADS = 128  # two waves of 64: within every kernel's register limit
 
 
 def label(name: str, work_size: Iterable[float]) -> str:
-    """The same for a kernel from either renderer. The counter that ends some names is left out."""
+    """A kernel's name in the table.
+
+    It is the same for either renderer, and leaves out the counter that ends some names.
+    """
     return f"{re.sub(r'n[0-9]+$', '', name)} {'x'.join(str(round(size)) for size in work_size)}"
 
 

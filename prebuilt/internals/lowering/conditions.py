@@ -20,7 +20,7 @@ from prebuilt.internals.lowering.patches import Patched, PatchWatch
 from prebuilt.internals.lowering.variables import Variables
 from prebuilt.internals.patching import Patches
 
-# They say what to print, and what to do with a kernel once it is made.
+# These affect only what is printed, and what happens to a kernel after it is made.
 _IDLE_SETTINGS = ("DEBUG", "CAPTURING", "ALLOW_DEVICE_USAGE", "PARALLEL", "JIT", "JIT_BATCH_SIZE")
 # What a renderer keeps of the last kernel that it rendered.
 _RENDERER_SCRATCH = ("r", "b", "uops", "texs", "wmma_r", "param_idx", "param_sz", "ibo_idx", "img_idx")
@@ -63,9 +63,12 @@ class Conditions:
         return _digest(_described(type(renderer).__name__, [type(renderer), attributes]))
 
     def of_compiler(self, compiler: Any) -> str:
-        """Of the Context, only what the compiler's module imports: a binary serves all the others."""
+        """A compiler's part of the key.
+
+        It has only the settings that its module imports, since no others affect a binary.
+        """
         kind = type(compiler)
-        # The others are handles into a library, or a device.
+        # Leave out attributes that are handles into a library or a device.
         attributes = {key: value for key, value in vars(compiler).items() if _is_data_or_code(value)}
         settings = {
             name: value.value
@@ -90,7 +93,7 @@ def _is_data_or_code(value: Any) -> bool:
 
 
 def _is_address(value: Any) -> bool:
-    """A library's handle may be kept as a plain int, as Qualcomm's compiler's is. It is another in each process."""
+    """Whether an int is a pointer, as the handle of Qualcomm's compiler is. That differs in each process."""
     if type(value) is not int or not 0 < value < 1 << 64 or value % ctypes.sizeof(ctypes.c_void_p):
         return False
     page = ctypes.c_void_p(value - value % mmap.PAGESIZE)
@@ -106,7 +109,7 @@ def _described(name: str, value: Any) -> str:
 
 @functools.cache
 def _libraries(compiler_class: str) -> list[tuple[str, int, int]]:
-    """The compilers that this process had loaded by the time it used that class. Only Linux tells."""
+    """The compiler libraries that were loaded when this class was first used. We can list them only on Linux."""
     with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", errors="replace") as maps:
         return [_file_identity(path) for path in sorted(set(_COMPILER_LIBRARY.findall(maps.read())))]
     return []

@@ -14,7 +14,7 @@ _DEEPEST = 40
 
 
 class Foreign(Exception):
-    """The value is, or holds, code that is not tinygrad's. Nothing can stand for it: code can read anything."""
+    """The value is, or holds, code that is not tinygrad's. No key can describe that, since code can read anything."""
 
 
 def describe(value: Any, depth: int = 0) -> str:

@@ -1,4 +1,4 @@
-"""tinygrad's graphs as bytes: equal for equal graphs, and telling apart all that differ.
+"""Encodes tinygrad's graphs as bytes, which are equal exactly when the graphs are.
 
 Neither of tinygrad's own forms does both. A UOp's `key` leaves out tags, and its pickle depends on which
 equal values happen to be one object.
@@ -50,7 +50,7 @@ def decode(data: bytes) -> Any:
 
 
 def try_out() -> None:
-    """Raises unless a graph comes back from its bytes as the very same one."""
+    """Raise unless a trial graph decodes to the very same object."""
     graph = _ops().UOp.sink(_ops().UOp.variable("n", 1, 9) + 1)
     try:
         assert decode(encode(graph)) is graph
@@ -69,7 +69,7 @@ def _label(pickled: bytes, uops: list[Any]) -> Any:
 
 @functools.cache
 def _label_without_nodes(pickled: bytes) -> Any:
-    """Kernels have most of these in common."""
+    """Unpickle a label. Cached, since kernels share most of their labels."""
     return pickle.loads(pickled)
 
 
@@ -78,7 +78,7 @@ def _field_names(uop_class: Any) -> list[str]:
 
 
 class _Encoder:
-    """Lists the nodes, each after its sources. A label is all else that a node has."""
+    """Lists the nodes, each after its sources. A node's label is all its fields except the sources."""
 
     def __init__(self) -> None:
         self.ops = _ops()
@@ -105,7 +105,7 @@ class _Encoder:
         if uop in getattr(self.ops, "buffers", ()):
             raise Unfit
         label = self._label_of(uop)
-        identity = tuple(map(id, label))  # not equality, by which 1, 1.0 and True are one
+        identity = tuple(map(id, label))  # by identity, since 1, 1.0 and True are equal
         if identity not in self._label_numbers:
             if uop.op.name == "UNIQUE":
                 raise Unfit

@@ -23,7 +23,8 @@ _UNWATCHED_NAMES = {
     *("GlobalCounters", "unique_num", "_db_connection", "gc_start", "beam_pool"),  # tinygrad changes these itself
     *("_cache", "dcache", "ucache"),
     *("load_ticket", "saved_here"),  # ours
-    *("__builtins__", "__warningregistry__", "__annotations__", "__slotnames__", "__path__"),  # and Python these
+    # Python changes these itself.
+    *("__builtins__", "__warningregistry__", "__annotations__", "__slotnames__", "__path__"),
 }
 # Of a device's module only these classes bear on a kernel. The rest is a driver, whose state changes as it runs.
 _MAKERS = ("Renderer", "Compiler")
@@ -33,7 +34,7 @@ _BODY = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class Patched(Exception):
-    """tinygrad holds code that the cache knows nothing of. The argument names the place."""
+    """tinygrad has been patched with code that no key can describe. The argument names the place."""
 
 
 class _Copy(NamedTuple):
@@ -54,12 +55,12 @@ class PatchWatch:
         self._changes: Callable[[], list[str]] = self._compare
 
     def add(self, module: ModuleType) -> None:
-        """As soon as it is imported."""
+        """Take a snapshot of a module. Call it as soon as the module is imported."""
         name = module.__name__
         if name == "tinygrad" or name.startswith(_UNWATCHED_MODULES):
             return
         if Digests().of_input(str(module.__file__)).digest[:SHORT_DIGEST] not in self._sources:
-            self._intruder = name  # edited since the build hashed it: the cache is another tinygrad's
+            self._intruder = name  # edited since the build hashed it, so the cache does not apply
         if name.startswith("tinygrad.runtime.") and ".compiler_" not in name:
             for key, value in vars(module).items():
                 if isinstance(value, type) and key.endswith(_MAKERS):
@@ -70,7 +71,7 @@ class PatchWatch:
     def _add_namespace(self, name: str, namespace: Any) -> None:
         self._namespaces.append(_Copy(name, namespace, dict(namespace)))
         for key, value in namespace.items():
-            # A module's table that starts empty is tinygrad's memory of its own work.
+            # A module's table that starts empty is one of tinygrad's own caches.
             if "__name__" in namespace and type(value) in _TABLES and not value:
                 self._seen.add(id(value))  # another module may import it once it has entries
             elif key not in _UNWATCHED_NAMES:
@@ -100,7 +101,7 @@ class PatchWatch:
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
-        """While only tinygrad's code runs, one comparison serves for all kernels."""
+        """Compare the modules only once during this block. That is safe while only tinygrad's code runs."""
         outer, self._changes = self._changes, functools.cache(self._changes)
         try:
             yield
@@ -108,7 +109,7 @@ class PatchWatch:
             self._changes = outer
 
     def changes(self) -> list[str]:
-        """Each value that is not the original, described. Raises Patched where one cannot be."""
+        """A description of each changed value. Raises Patched if one cannot be described."""
         if self._intruder:
             raise Patched(self._intruder)
         return self._changes()

@@ -28,7 +28,7 @@ def hook_kernels(patches: Patches, lower: Wrapper, lower_all: Wrapper, compile_s
 
 
 def scheduler() -> Any:
-    """Its module, where scheduling is a function of the graph alone. Otherwise None."""
+    """The scheduler's module, if this tinygrad's schedule depends on the graph alone. Otherwise None."""
     module = sys.modules.get("tinygrad.schedule")
     names = ("pm_schedule", "lower_sink_to_linear", "schedule_cache", "KernelInfo", "SCACHE")
     return module if all(hasattr(module, name) for name in names) else None
@@ -53,7 +53,7 @@ def schedule_afresh(function: Any) -> Any:
 
 
 def graphs_in(schedule: Any) -> dict[Any, str]:
-    """Those that are yet to be lowered, each with its device. A schedule is a list of items, or a graph of calls."""
+    """The graphs that are not lowered yet, each with its device. A schedule is a list of items, or a graph of calls."""
     sink = jits.ops().SINK
     if isinstance(schedule, list):
         return {item.ast: item.bufs[0].device for item in schedule if item.ast.op is sink}
@@ -69,7 +69,7 @@ def is_finished(graph: Any) -> bool:
 
 
 def is_searched(graph: Any) -> bool:
-    """A beam search times kernels on the device."""
+    """Whether the graph gets a beam search, which times kernels on the device."""
     return bool(getattr(graph.arg, "beam", 0))
 
 
@@ -88,12 +88,12 @@ def keeps_binaries(compiler: Any) -> bool:
 
 
 def compile_afresh(compiler: Any, source: str) -> bytes:
-    """Past tinygrad's own table of binaries, which knows no settings or patches and would hand back a damaged one."""
+    """Compile without tinygrad's own cache, which ignores settings and patches, and could return a damaged binary."""
     return compiler.compile(source)  # type: ignore[no-any-return]
 
 
 def binary_of(program: Any, compiler: Any) -> Any:
-    """By tinygrad's own route, which we have hooked."""
+    """Get a program's binary through compile_cached, which we have hooked."""
     is_specification = hasattr(program, "uops")
     source = program.src if is_specification else {p.op: p for p in program.src}[jits.ops().SOURCE].arg
     return compiler.compile_cached(source)
@@ -113,14 +113,14 @@ def with_binary(program: Any, compiler: Any, placeholder: bytes) -> Any:
 
 
 def forget_kernel_names() -> None:
-    """In some tinygrads a kernel's name counts the namesakes lowered before it, which a warm cache skips."""
+    """Reset the counter that some tinygrads add to repeated kernel names. It would differ with a warm cache."""
     for module, owner in (("postrange", "Scheduler"), ("kernel", "Kernel")):
         counter = getattr(sys.modules.get(f"tinygrad.codegen.opt.{module}"), owner, None)
         getattr(counter, "kernel_cnt", {}).clear()
 
 
 def keep_off_devices() -> None:
-    """For good, in a subprocess, which must not use the devices of its parent."""
+    """Forbid device use for the rest of this subprocess, since the devices belong to its parent."""
     internals.require("Context")(ALLOW_DEVICE_USAGE=0, DEBUG=0).__enter__()
 
 

@@ -40,7 +40,7 @@ class Variables:
         self._getenv.cache_clear()
 
     def repeat(self, reads: Iterable[Read]) -> None:
-        """Fix the values that tinygrad would have fixed, had it done a subprocess's task here."""
+        """Repeat a subprocess's getenv calls, so that the same values are frozen as if its task had run here."""
         for arguments, named in reads:
             self(*arguments, **dict(named))
 

@@ -17,13 +17,13 @@ _RUNS = "adreno-runs"
 class How(enum.StrEnum):
     EMULATED = "emulated"
     TWIN = "twin"
-    IMPOSSIBLE = "impossible"  # on a PC; it says nothing against the kernel
+    IMPOSSIBLE = "impossible"  # a PC cannot run it, though a device may
 
 
 class KernelRun(NamedTuple):
     kernel: Label
     how: How
-    why: Label = ""  # it was not emulated
+    why: Label = ""  # why it was not emulated
 
 
 def note(scratch: str, run: KernelRun) -> None:
@@ -32,7 +32,7 @@ def note(scratch: str, run: KernelRun) -> None:
 
 
 def noted(scratch: str | os.PathLike[str]) -> list[KernelRun]:
-    """By all the children of a job so far."""
+    """The kernel runs that the job's children have noted so far."""
     path = os.path.join(scratch, _RUNS)
     if not os.path.exists(path):
         return []

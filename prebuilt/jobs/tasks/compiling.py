@@ -24,7 +24,7 @@ class StagedModel(NamedTuple):
     pickle: Path
     metadata: Path
     references: Path  # onnxruntime's answers to the probes, if it gave any
-    answers: Path  # a folder, for the un-JITted model's
+    answers: Path  # a folder for the un-JITted model's answers
     interface: dict[str, onnx.Value]
     outputs: list[str]  # that the pickle returns
     all_outputs: bool  # in a dict, by name
@@ -42,16 +42,16 @@ class StagedModel(NamedTuple):
 
     @property
     def needs_unjitted(self) -> bool:
-        """Whether the compiler must give that answer: the replay check has no other that it could hold to tightly."""
+        """Whether the replay check needs the un-JITted model's answer, having no other that is close enough."""
         return self.is_builtin and (self.is_half or not self.has_onnxruntime)
 
 
 class ModelReplayed(NamedTuple):
     agrees_with_onnxruntime: bool = False
     kernels: int | None = None
-    needs_answers: bool = False  # of the un-JITted model; then it is to run again
+    needs_answers: bool = False  # the check must run again once the un-JITted model has answered
     obstacle: Label = ""  # why it could not be replayed at all
-    needs_samples: Label = ""  # a fault that made-up inputs may have caused; then it is to run again, on the samples
+    needs_samples: Label = ""  # a fault that made-up inputs may have caused; the check must run again on the samples
 
 
 class Compile(NamedTuple):

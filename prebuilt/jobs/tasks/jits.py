@@ -10,7 +10,7 @@ from prebuilt.records.built import Place
 from prebuilt.storage.typed import Label
 
 RERUN = "rerun.json"  # among the notes, a Rerun for the script's process
-CONSULTING = "consulting"  # among the notes, if onnxruntime will look for files that end in:
+CONSULTING = "consulting"  # this file, among the notes, asks the script's process to write PROBED files
 PROBED = ".probed"
 NOTE = ".note"
 MEASURED = ".measured"  # ends the name of each RunnerMeasured that comes back
@@ -27,7 +27,7 @@ class ModelSeen(NamedTuple):
 
 class Replay(NamedTuple):
     pickle: Path
-    is_only: bool  # among the outputs that hold a JIT
+    is_only: bool  # no other output holds a JIT
     notes: Path
     accounted: list[int]  # the numbers of the notes whose JITs were found in other outputs
 

@@ -8,7 +8,10 @@ _FILE = "misfits"  # in the job's scratch folder
 
 
 class Check(enum.StrEnum):
-    """Each follows the word "unchecked". A record keeps them, and --production refuses it."""
+    """The checks that can be skipped, as printed after "unchecked".
+
+    A record lists them, and --production refuses it.
+    """
 
     SCRATCH = "use of scratch memory"
     STATE = "state changed in place"
@@ -22,7 +25,7 @@ class Check(enum.StrEnum):
 
 
 class Aid(enum.StrEnum):
-    """Each follows the word "without"."""
+    """The speed-ups and safeguards that can be skipped, as printed after "built without"."""
 
     KERNEL_CACHE = "the kernel cache"
     TEMPLATES = "templates for new weights"

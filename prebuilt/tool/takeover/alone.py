@@ -1,4 +1,4 @@
-"""What site_scons/SConstruct.models calls: the model rules, without the SConstruct and the toolchain that it needs."""
+"""Called by site_scons/SConstruct.models to read the model rules without the SConstruct and its native toolchain."""
 
 import os
 import platform
@@ -24,7 +24,7 @@ def read_model_rules() -> None:
     Run.of(env)
     for path in finding.model_sconscripts(root):
         imported = re.findall(r"\w+", " ".join(re.findall(r"\bImport\((.*?)\)", finding.text_of(path), re.DOTALL)))
-        # The rest is for native rules, which are declared and never built.
+        # Dummies for the other imports. Only native rules use them, and those are never built here.
         stand_ins: dict[str, Argument] = {name: env.Clone() if name.startswith("env") else [] for name in imported}
         env.SConscript(path, exports=stand_ins | known)
     env.Default(ALL)

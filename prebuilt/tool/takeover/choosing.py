@@ -1,4 +1,4 @@
-"""Which of one reading's rules are taken, and why each other one is left to SCons."""
+"""Chooses which of an SConscript's rules we take over, and says why each other one is left to SCons."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from prebuilt.tool.takeover.settings import PATH, ForkSettings
 
 NO_MODEL, BY_CHOICE = "it compiles no model", f"{PATH} says so"
 PC_ONLY, DEVICE_ONLY = "no device has this rule", "it compiles no model, and no PC has it"
-NO_NEWS = (NO_MODEL, BY_CHOICE, PC_ONLY, DEVICE_ONLY)  # reasons that a build does not repeat
+NO_NEWS = (NO_MODEL, BY_CHOICE, PC_ONLY, DEVICE_ONLY)  # expected reasons, which a build does not print
 _ASSIGNMENT = re.compile(r"(?<![^\s(;])([A-Z][A-Z0-9_]*)=([\w:+]+)")
 
 
@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 
 def named_flags(rule: HostRule) -> flags.Flags:
-    """Enough to tell its device, wherever in its lines that is said."""
+    """The rule's flags, with any NAME=value in its commands. That is enough to tell its device."""
     return {**rule.flags, **dict(_ASSIGNMENT.findall(" ".join(rule.lines)))}
 
 
@@ -30,9 +30,10 @@ def is_model(rule: HostRule) -> bool:
 
 
 def one_sided(pcs: list[HostRule], devices: list[HostRule]) -> dict[str, str]:
-    """A model rule that only a PC has may well ask questions, or install its outputs elsewhere.
+    """The outputs to leave to SCons because only a PC, or only a device, has their rule.
 
-    And a PC cannot build on what only a device's other rules make.
+    A model rule that only a PC has may prompt the user, or install its outputs elsewhere. And a PC cannot build on
+    what only a device's other rules make.
     """
     here, there = ({path for rule in rules for path in rule.paths} for rules in (pcs, devices))
     models = {path for rule in (*pcs, *devices) if is_model(rule) or rule.text for path in rule.paths}
@@ -75,7 +76,8 @@ def _own_reason(rule: HostRule, rules: list[HostRule], settings: ForkSettings) -
 
 def _dragged_along(rules: list[HostRule], left: Mapping[str, str]) -> dict[str, str]:
     taken = [rule for rule in rules if not left.keys() & rule.paths]
-    # What SCons makes is this machine's. A committed build cannot rest on that, nor wait for what waits for it.
+    # A rule that is left to SCons builds for this machine only, so no committed build may depend on it, even
+    # indirectly.
     ours = {path for rule in taken for path in rule.paths} | {path for path in left if left[path] != NO_MODEL}
     for rule in rules:
         ours.update(rule.paths if rule.reads & ours else ())

@@ -26,7 +26,7 @@ _GPU = "QCOM"
 
 
 def for_the_gpu(rules: list[HostRule]) -> list[HostRule]:
-    """Those of a device's rules whose outputs can be committed. A command that names no device gets the GPU there."""
+    """The device's rules whose outputs can be committed. A command that names no device uses the GPU there."""
     chosen, others = [], set[str]()
     for rule in rules:
         if flags.target(named_flags(rule)).partition(":")[0] in ("", _GPU) and not rule.reads & others:
@@ -50,12 +50,12 @@ def local_folder(rule: HostRule) -> str:
 
 
 def node_at(env: Environment, path: str) -> Node:
-    """SCons has one node for each spelling of a path, and its own starts at the top folder."""
+    """The node for a real path. SCons makes one for each spelling, so spell it from the top folder as SCons does."""
     return env.fs.Entry(os.path.join(env.fs.Top.abspath, os.path.relpath(path, Run.of(env).root)))
 
 
 def declare(env: Environment, rule: HostRule, homes: Mapping[str, str], settings: ForkSettings) -> Rule:
-    """`homes` says, for each output of the rule's reading, in which folder below its own it is kept."""
+    """Declare a rule as ours. `homes` maps each output to the subfolder where it is kept, such as qcom."""
     home, chosen = homes[rule.paths[0]], settings.of(rule.paths)
     rule = _with_flags(rule, chosen.flags if home == DEVICE else "", home == DEVICE)
     lifted = actions.lift(env, actions.joined([actions.CommandStep(line) for line in rule.lines]).replace("$", "$$"))
@@ -82,7 +82,7 @@ def declare(env: Environment, rule: HostRule, homes: Mapping[str, str], settings
 
 
 def keywords_for(rule: HostRule, chosen: RuleSettings, is_committed: bool) -> keywords.Values:
-    """A setting that is shared by all rules passes over those that it cannot be meant for."""
+    """The builder keywords from prebuilt.toml. A shared setting is skipped for rules that it cannot apply to."""
     given: keywords.Values = {"profile": None, "commit": is_committed, "qualify": "replay"}
     if rule.text:
         return given
@@ -96,7 +96,7 @@ def keywords_for(rule: HostRule, chosen: RuleSettings, is_committed: bool) -> ke
 
 
 def _with_flags(rule: HostRule, added_flags: str, is_committed: bool) -> HostRule:
-    """With its device among its `flags`. Those that the fork's settings add win over its command's."""
+    """The rule with its device in `flags`. Flags from prebuilt.toml override those in its command."""
     if rule.text:
         escaped = rule.text.replace("\\", "\\\\").replace("\n", "\\n")
         return rule._replace(lines=[f"printf %b {shlex.quote(escaped)} > {STAGE}/{rule.outputs[0]}"])
@@ -111,7 +111,10 @@ def _with_flags(rule: HostRule, added_flags: str, is_committed: bool) -> HostRul
 
 
 def _input(env: Environment, path: str, homes: Mapping[str, str]) -> Node:
-    """What another taken rule makes is read from the same machine's build, whichever is selected."""
+    """An input's node.
+
+    Another taken rule's output is read from the same machine's build, not through the selected link.
+    """
     folder, name = os.path.split(real := real_name(path))
     return env.File(node_at(env, os.path.join(folder, homes[real], name)) if real in homes else path)
 
@@ -126,7 +129,9 @@ def _spec(env: Environment, rule: HostRule, line: str, has_siblings: bool) -> Co
 
 
 def stand_for(env: Environment, targets: list[Node], links: list[Node]) -> None:
-    """The SConscript counts on chunks that a build may not need. Whatever it does with their nodes must not fail."""
+    """Give a do-nothing builder to the chunks that the SConscript expects but the build may not make, so that using
+    them does not fail.
+    """
     if spare := [node for node in targets if not node.has_builder() and files.whole_name(node.name) != node.name]:
         spare = env.Command(spare, links, env.Action(lambda target, source, env: None, None))
         for keep in (env.Precious, env.NoClean, env.NoCache):

@@ -1,4 +1,4 @@
-"""From an SConscript's Command calls to plain data, which can leave the sandbox. It runs in one."""
+"""Turns an SConscript's Command calls into plain data. This runs in a sandbox, from which only data can return."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _MAY_NAME_SOURCES = re.compile(r"\$(?!\{?(PYTHONPATH|TARGET)\b)")
 
 
 class HostRule(NamedTuple):
-    """With neither `lines` nor `text` nor a `fault`, it splits another rule's output into chunks."""
+    """A fork's rule as plain data. One with no `lines`, `text` or `fault` splits another rule's output into chunks."""
 
     folder: str  # absolute, as the SConscript spells it
     outputs: list[str]  # by their whole names
@@ -32,7 +32,7 @@ class HostRule(NamedTuple):
     lines: Sequence[str] = ()  # as the shell would get them
     text: str = ""  # what its Python step writes
     flags: Mapping[str, str] = {}  # those that its ENV gives it
-    search_paths: Mapping[str, str] = {}  # of its ENV too
+    search_paths: Mapping[str, str] = {}  # PYTHONPATH and the like, from its ENV
     sources: Sequence[str] = ()  # absolute and whole, without tinygrad's files
     values: Sequence[str] = ()
     prerequisites: Sequence[str] = ()
@@ -44,17 +44,17 @@ class HostRule(NamedTuple):
 
     @property
     def reads(self) -> set[str]:
-        """Its sources, named as `paths` are."""
+        """The rule's sources, named in the same way as `paths`."""
         return set(map(real_name, self.sources))
 
 
 def real_name(path: str) -> str:
-    """The file itself may be a link to a selected build."""
+    """Resolve the folder's links, but not the file's own, which may be a link to a selected build."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def describe(recording: Recording, sandbox: Sandbox, exported: Environment) -> list[HostRule]:
-    """One for each call. `exported` is the Environment as the SConscript was given it."""
+    """One rule for each Command call. `exported` is the Environment that the SConscript was given."""
     rules = []
     for call in recording.calls:
         paths = [getattr(node, "abspath", os.sep) for node in call.targets]
@@ -90,7 +90,8 @@ def _with_sources(rule: HostRule, call: CommandCall) -> HostRule:
     listed = [*env.Flatten(call.source or []), *depends.leaves(call.targets)]
     paths = sources.paths_of(env, [each for each in listed if not isinstance(each, Value)])
     paths = sources.without_checkout(env, paths, os.path.join(Run.of(env).root, tinygrad_tree.CHECKOUT))
-    # With these Values forks make SCons notice what a recipe holds anyway, and they differ between machines.
+    # Drop the Values with which forks make SCons notice a changed command. The recipe covers that, and they differ
+    # between machines.
     commands = [getattr(step, "cmd_list", None) for step in _steps(env, call.action)]
     repeated = [str([getattr(node, "abspath", None) for node in call.targets]), *commands]
     prerequisites = (each for node in call.targets for each in node.prerequisites or ())
@@ -130,7 +131,10 @@ def _with_steps(rule: HostRule, call: CommandCall, sandbox: Sandbox) -> HostRule
 
 
 def _with_variables(rule: HostRule, env: Environment, exported: Environment) -> HostRule:
-    """A compile gets no variable that its record lacks. So what the fork sets becomes a flag, unless it is a place."""
+    """Turn the ENV variables that the fork sets into flags, except paths.
+
+    A compile gets only the variables in its record.
+    """
     variables, given = _variables(env), _variables(exported)
     is_whole_shell = os.environ.keys() <= variables.keys()
     said = {}
@@ -169,7 +173,7 @@ def _shell_lines(env: Environment, step: Any, call: CommandCall) -> list[str]:
 
 
 def _source_nodes(env: Environment, step: Any, call: CommandCall) -> list[Node]:
-    """Only where they can matter: they may be every file of tinygrad."""
+    """The sources as nodes, but only if the command uses them, since they may be every file of tinygrad."""
     if not _MAY_NAME_SOURCES.search(str(step.cmd_list)):
         return []
     env.fs.chdir(call.folder, False)

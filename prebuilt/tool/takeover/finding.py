@@ -1,4 +1,4 @@
-"""Which of a tree's SConscripts may compile models. Their text is enough to tell, so a new or moved one is found."""
+"""Finds the SConscripts that may compile models by their text, so that a new or moved one is found too."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _OURS = re.compile(r"\.Prebuilt[A-Z]\w*\(")
 
 
 def text_of(path: str | os.PathLike[str]) -> str:
-    """Empty for an absent file, which is for SCons to report."""
+    """A file's text. Empty if it is absent: SCons reports that itself."""
     if not os.path.isfile(path):
         return ""
     with open(path, encoding="utf-8", errors="replace") as file:

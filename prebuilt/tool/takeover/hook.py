@@ -22,7 +22,7 @@ def install() -> None:
 
 
 def _sconscript(env: Environment, *arguments: Argument, **keywords: Argument) -> Argument:
-    Run.of(env)  # for its options, whatever is read
+    Run.of(env)  # registers our options, even if no rule is taken
     exports = _exported(env, [*arguments[1:], keywords.pop("exports", [])])
     scripts = env.Flatten(arguments[:1])
     if not arguments:
@@ -53,7 +53,7 @@ def _read(env: Environment, script: Argument, exports: dict[str, Argument], keyw
 
 
 def _exported(env: Environment, listed: list[Argument]) -> dict[str, Argument]:
-    """SCons looks a name up in its caller, which would now be this module."""
+    """Resolve exported names in our caller's frame. SCons would look in its own caller, which is now this module."""
     caller = sys._getframe(2)
     while caller.f_back and caller.f_globals.get("__name__") == _read_plainly.__module__:
         caller = caller.f_back

@@ -1,4 +1,4 @@
-"""A rule that is left to SCons was written for real files, and may move or rewrite them. It must meet no link."""
+"""Keeps our links away from a rule that is left to SCons. It expects real files, and may move or rewrite them."""
 
 import filecmp
 import os
@@ -11,7 +11,7 @@ from prebuilt.tool.takeover.recording import CommandCall
 
 
 def keep_from_links(call: CommandCall, rule: HostRule, taken: set[str]) -> None:
-    """Its outputs may be links from when it was taken. Its sources are links if they are among `taken`."""
+    """Hide links from the rule while it runs: outputs from when it was taken, and sources that are among `taken`."""
     env, sources = call.env, sorted(path for path in rule.reads & taken if path.endswith(".pkl"))
     if sources or any(links.present(rule.folder, rule.outputs).values()):
         call.targets[0].attributes.prebuilt_left = _Files(rule, sources)

@@ -33,7 +33,10 @@ def _stays(record: AnyRecord) -> bool:
 
 
 def declare(env: Environment, folder: str, name: str, taken: list[HostRule], settings: ForkSettings) -> bool:
-    """As one PrebuiltModel, which such a record fits. False unless that runs just what the device's rules do."""
+    """Declare an old record's model as one PrebuiltModel.
+
+    Returns False if that would not run just what the device's rules do.
+    """
     root, onnx = Run.of(env).root, os.path.join(folder, f"{name}.onnx")
     pickle, metadata = (
         os.path.join(folder, output) for output in (ModelSpec.named(name).pickle, f"{name}_metadata.pkl")

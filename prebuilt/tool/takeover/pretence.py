@@ -55,7 +55,7 @@ def _show_markers(root: str) -> None:
         return real_stat(__file__ if str(path) in _MARKERS else path, **options)
 
     vars(os).update(stat=stat)
-    # The tree's modules may have looked for them already.
+    # Modules of the tree may already have checked for a device.
     for name, module in list(sys.modules.items()):
         path = getattr(module, "__dict__", {}).get("__file__") or ""
         is_installed = "site-packages" in path or name.partition(".")[0] in ("prebuilt", "tinygrad", "SCons")
@@ -64,7 +64,7 @@ def _show_markers(root: str) -> None:
 
 
 def _discard_changes(sandbox: Sandbox) -> None:
-    """Some SConscripts write or delete a file as they are read. The sandbox would stop them there."""
+    """Discard the writes and deletes that some SConscripts do as they are read, or the sandbox would stop them."""
     real_open, real_remove = open, os.remove
 
     def discarding_open(file: Any, mode: str = "r", *more: Any, **options: Any) -> Any:

@@ -29,7 +29,7 @@ class Takeover:
         self.is_device = machine.is_device() and machine.has_gpu("QCOM")
 
     def read(self, read: Read) -> Argument:
-        """The device's reading comes first, so that this machine's has the last word on anything that both do."""
+        """Read the file as a device would, then as this machine does, so this machine's side effects come last."""
         theirs = [] if self.is_device else self._read_as_a_device(read)
         recording = Recording()
         result = recording.read(lambda: read({}))
@@ -54,7 +54,10 @@ class Takeover:
         return result
 
     def _read_as_a_device(self, read: Read) -> list[HostRule]:
-        """A file that goes on to ask which device this is cannot be answered. It is read again with less pretence."""
+        """The rules that a device would declare.
+
+        If the file fails on our fake device markers, it is read again without them.
+        """
         fault = ""
         for with_markers in (True, False):
 
@@ -74,7 +77,10 @@ class Takeover:
         return []
 
     def _keep_in_place(self, devices: list[HostRule], ours: list[HostRule]) -> tuple[set[str], dict[str, str]]:
-        """The outputs of old records: those that are declared now, and those that are left to SCons."""
+        """Handle models with old records.
+
+        Returns the outputs that were declared here, and those that are left to SCons.
+        """
         settled: set[str] = set()
         excluded: dict[str, str] = {}
         for folder, spec, name in old_records.recorded_in_place(self.run, [*devices, *ours]):
@@ -102,7 +108,7 @@ class Takeover:
             for rule in device:
                 env.AddPostAction(rule.nodes, env.Action(tidying.tell_git, None))
             tidying.bring_along(env, selections[-1], self.name)
-            # A device may declare less than is committed for all devices.
+            # On a device, remove nothing: it may declare fewer builds than are committed for all devices.
             homes = [home for home, rules in ((DEVICE, first), (PC, second)) if rules and not self.is_device]
             tidying.remove_undeclared(env, selections[-1], homes, there.left, self.text)
         return selections

@@ -21,7 +21,7 @@ class CommandCall(NamedTuple):
     keywords: dict[str, Argument]
 
     def declare(self) -> None:
-        """As the SConscript would have."""
+        """Make the Command call that the SConscript asked for."""
         before = self.env.fs.getcwd()
         self.env.fs.chdir(self.folder, False)
         self.env.Command(self.targets, self.source, self.action, **self.keywords)
@@ -35,7 +35,10 @@ class Recording:
         self.postponed: list[Callable[[], object]] = []  # SCons drops an action added before the target's builder
 
     def read(self, read: Callable[[], Argument]) -> Argument:
-        """Every Environment records meanwhile, since the file may clone one or make its own."""
+        """Read the SConscript, recording Command calls.
+
+        We patch the class, since the file may clone or make an Environment.
+        """
         methods = {"Command": self._command} | {name: functools.partial(self._added, name) for name in _ADDED_ACTIONS}
         for name, method in methods.items():
             SCons.Script.AddMethod(SCons.Script.Environment, _as_function(method, name))
@@ -48,10 +51,11 @@ class Recording:
     def _command(
         self, env: Environment, target: Argument, source: Argument, action: Argument, **more: Argument
     ) -> Nodes:
-        if not env.Flatten(target or []) or "$" in str(target):  # named after its source
+        # The target is named after its source, so leave it to SCons.
+        if not env.Flatten(target or []) or "$" in str(target):
             return SCons.Environment.Base.Command(env, target, source, action, **more)
         targets = list(dict.fromkeys(env.arg2nodes(target, more.get("target_factory", env.fs.Entry))))
-        # As copies: an SConscript may go on to change its lists.
+        # Copy the lists, since the SConscript may change them later.
         source, action = (list(each) if isinstance(each, list) else each for each in (source, action))
         self.calls.append(CommandCall(env, env.fs.getcwd(), targets, source, action, more))
         return NodeList(targets)

@@ -20,7 +20,7 @@ _LONGEST_TEXT = 1 << 14
 
 
 class Rehearsal:
-    """Its methods raise, with the reason, if the steps do anything else."""
+    """Runs the steps on stand-in files. A method raises, with the reason, if they do more than it expects."""
 
     def __init__(self, sandbox: Sandbox, env: Environment, steps: list[Any], targets: list[Node]) -> None:
         self.sandbox, self.env, self.steps, self.targets = sandbox, env, steps, targets
@@ -61,7 +61,7 @@ class Rehearsal:
             raise self._fault(self.sandbox.refused[0])
 
     def _redirected(self, function: Any) -> Any:
-        """A copy in whose variables each path in the targets' folder leads to the stand-in folder."""
+        """A copy of the function in whose variables the targets' folder is replaced by the stand-in folder."""
         if not isinstance(function, types.FunctionType):
             return function
         used = {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}

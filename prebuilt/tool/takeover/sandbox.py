@@ -24,7 +24,7 @@ _MODULES = (".py", ".pyc", ".so")
 
 
 class Sandbox:
-    """Only `scratch` can be written. While it `is_sealed`, nothing else can be read or started either."""
+    """Allows writes only in `scratch`. While `is_sealed`, it also forbids other reads, and starting programs."""
 
     def __init__(self, scratch: str) -> None:
         self.scratch, self.is_sealed = os.path.realpath(scratch), False

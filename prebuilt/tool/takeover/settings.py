@@ -46,7 +46,7 @@ class ForkSettings:
             typed.parse(RuleSettings, table, PATH)
 
     def of(self, outputs: list[str]) -> RuleSettings:
-        """A table whose pattern fits an output, or the end of its path, is laid over the shared settings."""
+        """A rule's settings: the shared ones, overridden by each table whose pattern matches one of its outputs."""
         merged = dict(self.shared)
         for pattern, table in self.by_output.items():
             if any(pattern and PurePath(path).match(pattern) for path in outputs):

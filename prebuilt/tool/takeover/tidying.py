@@ -1,4 +1,4 @@
-"""Keeps the folders of taken rules in order: git takes the device's builds, and a build goes when its rule does."""
+"""Tidies the folders of taken rules: lets git see the device's builds, and removes a build whose rule is gone."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from prebuilt.tool.select import Selection
 
 
 def tell_git(target: Nodes, source: Nodes, env: Environment) -> None:
-    """An action, for after each committed rule's own."""
+    """An SCons action that runs after each committed rule, to write the folder's git settings."""
     if Run.of(env).option("mode") != "frozen":
         git_files.add(target[0].dir.abspath)
 
@@ -33,7 +33,10 @@ def _names_an_absent_model(text: str, root: str, record: Record) -> bool:
 
 
 def bring_along(env: Environment, selection: Selection, sconscript: str) -> None:
-    """When upstream moves an SConscript deeper, git leaves our folders behind: none of their files is upstream's."""
+    """Move our folders after upstream has moved an SConscript deeper.
+
+    git does not, since upstream has none of their files.
+    """
     run, stranded = selection.run, {}
     for depth in range(1, sconscript.count(os.sep)):
         script, old = (os.path.join(run.root, *name.split(os.sep)[depth:]) for name in (sconscript, selection.name))
@@ -71,9 +74,9 @@ def _step(env: Environment, selection: Selection, change: Callable[[], None]) ->
 def remove_undeclared(
     env: Environment, selection: Selection, homes: list[str], left: Collection[str], text: str
 ) -> None:
-    """Arranges it, for the folders `homes`. `text` is the SConscript's.
+    """Arrange to remove the builds in `homes` that no rule makes any more. `text` is the SConscript's.
 
-    A build stays if its rule is only left to SCons, or may only be behind a gate that is shut here.
+    A build stays if its rule is only left to SCons, or may only be hidden by a condition that is false here.
     """
     run = selection.run
 
@@ -99,7 +102,7 @@ def remove_undeclared(
 
 
 def _remove(selection: Selection, folder: str, record: Record) -> None:
-    """Where a rule of another name now makes some of its files, it stays until that rule has been built."""
+    """Remove a build. If a renamed rule now makes some of its files, wait until that rule has been built."""
     from prebuilt.install import relocate
 
     run = selection.run

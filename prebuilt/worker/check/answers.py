@@ -18,7 +18,7 @@ def _path(model: StagedModel, probe: Arrays, part: str) -> Path:
 
 
 def to(model: StagedModel, probe: Arrays) -> Arrays:
-    """Empty if none has been given."""
+    """The un-JITted model's answer to a probe. Empty if there is none yet."""
     return next(iter(probes.load(_path(model, probe, "answer"), model.outputs)), {})
 
 
@@ -27,7 +27,7 @@ def ask(model: StagedModel, probe: Arrays) -> None:
 
 
 def questions(model: StagedModel) -> Iterator[Arrays]:
-    """Those with no answer yet, the checked probe first."""
+    """The probes that have no answer yet, the checked probe first."""
     asked = (probe for path in model.answers.glob("*.question") for probe in probes.load(path, list(model.interface)))
     return (probe for probe in (probes.checked(model), *asked) if not _path(model, probe, "answer").exists())
 

@@ -33,7 +33,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: tuple[Input, ...]
-    outputs: tuple[str, ...] = ()  # an ONNX model's. Without them, results are named by place, and arguments count
+    outputs: tuple[str, ...] = ()  # an ONNX model's output names; without them, results include the arguments
 
     def mapped(self, change: Callable[[Any], Any]) -> "Call":
         """Changes each argument, and each item of one that is a container: tinygrad looks no deeper for inputs."""
@@ -49,7 +49,7 @@ class Call(NamedTuple):
         return self._replace(args=tuple(map(changed, self.args)), kwargs=kwargs)
 
     def portable(self) -> "Call":
-        """Without the script's own objects, which a captured JIT never looks at."""
+        """The call without the script's own objects, which a captured JIT never looks at."""
         return self.mapped(lambda value: value if isinstance(value, Slot) else None)
 
     def run(self, function: Callable[..., Any], given: Sequence[Any]) -> dict[str, Any]:
@@ -75,7 +75,10 @@ def argument_name(each: Input) -> str:
 
 
 def make_tensor(each: Input, values: Array, view: Any = None) -> Any:
-    """From the values of its whole buffer. `view` is how a JIT expects it to lie there; with none, it fills that."""
+    """Make a tensor from its whole buffer's values.
+
+    `view` is the part of that buffer which the JIT expects, if not all.
+    """
     if view is not None:
         with contextlib.suppress(Misfit):
             return tensors.viewed(Tensor(values.reshape(-1), device=each.device).realize(), view)
@@ -85,7 +88,7 @@ def make_tensor(each: Input, values: Array, view: Any = None) -> Any:
 
 
 def views_of(jit: Any) -> list[Any]:
-    """Empty where this tinygrad does not tell. Early ones leave out the tensors that are in containers."""
+    """The views of a JIT's inputs; empty if this tinygrad hides them. Early ones leave out tensors in containers."""
     try:
         return [each.view for each in jits.expected_inputs(jit)]
     except Misfit:
@@ -93,7 +96,7 @@ def views_of(jit: Any) -> list[Any]:
 
 
 def of_model(arrays: Arrays, outputs: Sequence[str], devices: Mapping[str, str] | None = None) -> Call:
-    """As openpilot's daemons call one: by keyword, with images on the compute device and the rest on NPY."""
+    """A model's call as openpilot makes it: by keyword, with images on the compute device and the rest on NPY."""
     for name, array in arrays.items():
         if not array.ndim:
             raise PrebuiltError(
@@ -129,7 +132,7 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[
 
 def numpy_name(dtype: Any) -> str:
     """Empty for a type that numpy lacks."""
-    plain = getattr(dtype, "base", dtype)  # an image's type stands on a float's
+    plain = getattr(dtype, "base", dtype)  # an image dtype's base is a float
     return next((name for name in _NUMPY_NAMES if getattr(dtypes, name) == plain), "")
 
 

@@ -31,7 +31,7 @@ def check(request: Replay) -> Replayed:
     for (place, jit), mark in zip(found.items(), pairing.marks, strict=True):
         if mark:
             result.kernels[place.within if request.is_only else str(place)] = len(mark.kernels)
-        # Where several functions compute the same, each JIT is to account for another.
+        # If several functions give the same results, prefer a note that no other JIT has matched.
         candidates = sorted(pairing.candidates(mark), key=lambda note: pairing.number(note) in result.accounted)
         try:
             note, saved = _check(place, jit, candidates, pairing.doubt(mark))
@@ -52,7 +52,7 @@ def check(request: Replay) -> Replayed:
 
 
 class _Pairing:
-    """Which of the script's notes each saved JIT may be of."""
+    """Finds the notes that each saved JIT may belong to."""
 
     def __init__(self, known: list[Note], marks: list[Mark | None], is_only_pickle: bool) -> None:
         self.known, self.marks, self.matched = known, marks, set[int]()
@@ -63,7 +63,7 @@ class _Pairing:
 
     def candidates(self, mark: Mark | None) -> list[Note]:
         found = [note for note in self.known if not mark or mark in note.marks]
-        if len(found) == self.marks.count(mark):  # one each, so none may have another's weights
+        if len(found) == self.marks.count(mark):  # there is one note for each JIT, so no two may share one
             found = [note for note in found if id(note) not in self.matched]
         if found or not mark:
             return found
@@ -71,7 +71,7 @@ class _Pairing:
         return [note for note in self._spare if any(mark.inputs == each.inputs for each in note.marks)]
 
     def doubt(self, mark: Mark | None) -> str:
-        """Why a right JIT might match none of its candidates."""
+        """Why a correct JIT might match none of its candidates, or ""."""
         return NOT_SEEN if not mark and len(self.marks) > len(self.known) else ""
 
 
@@ -86,7 +86,7 @@ def _probed(saved: SavedJit, digest: str) -> Probed:
 
 
 def _check(place: Place, jit: Any, candidates: list[Note], doubt: str) -> tuple[Note, SavedJit]:
-    """JITs that differ in their weights alone have one mark, and then it must match one of their functions."""
+    """Replay a JIT against its candidate notes. JITs that differ only in weights share a mark, so any one may match."""
     if not candidates:
         raise calls.Unrepeatable(NOT_SEEN)
     loading.check_launches_on_gpu(jit)
@@ -115,7 +115,7 @@ def _check(place: Place, jit: Any, candidates: list[Note], doubt: str) -> tuple[
 
 
 def _hold_to(note: Note, place: Place, saved: SavedJit, scratch: list[Any]) -> None:
-    # A call on other tensors goes first, so that whatever the JIT wrongly keeps from call to call shows.
+    # First call it on other tensors, to expose anything that the JIT wrongly keeps between calls.
     first = [] if note.has_state else [Case((note.captured or note.cases[0]).inputs, {})]
     results = replay.replay(saved, scratch, [*first, *note.cases], values.LOOSE if note.is_tuned else values.EXACT)
     actual, on_own = results[-1], results[0] if first else {}

@@ -7,7 +7,7 @@ from prebuilt.receipts.agreement import SliceFigures
 from prebuilt.samples.rows import Array, Arrays
 from prebuilt.storage.typed import MAX_NUMBER
 
-_COSINE_FROM = 4  # values: the direction of fewer says little
+_COSINE_FROM = 4  # the cosine of fewer values says little
 
 
 def _rms(values: Array) -> float:

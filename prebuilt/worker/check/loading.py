@@ -38,14 +38,14 @@ def unpickle(path: Path, loader: type[Loader] | None = None) -> Any:
 
 
 def jits_in(path: Path) -> dict[str, Any]:
-    """By place in the file."""
+    """The JITs in a pickle, by their place in it."""
     return finder.find(unpickle(path))
 
 
 def jit_at(path: Path, place: str, found: Mapping[str, Any]) -> Any:
     if place not in found:
         raise PrebuiltError(
-            f"it has no JIT at {path.name}{place}, as the candidate has", "use a latency budget instead"
+            f"it has no JIT at {path.name}{place}, as the candidate has", "use a latency budget instead: --budget-ms"
         )
     return found[place]
 
@@ -88,7 +88,7 @@ def check_inputs(
     except Misfit:
         if called is None:
             raise
-        taken = dict(called)  # it refuses any others
+        taken = dict(called)  # the JIT itself will refuse any others
     listed = metadata["input_shapes"]
     # The fork's script also lists weights that an old exporter declared as inputs.
     required = set(dtypes or listed)
@@ -120,7 +120,7 @@ def check_launches(jit: Any) -> None:
 
 
 def check_launches_on_gpu(jit: Any) -> None:
-    """For a JIT that is about to run. A CPU has no such limits."""
+    """Check the launch sizes of a JIT that is about to run, unless it is for the CPU, which has no limits."""
     from tinygrad import Device
 
     if Device.DEFAULT not in ("CPU", "LLVM"):
@@ -145,7 +145,10 @@ def load_check(request: LoadCheck) -> Loaded:
 
 
 def _fixed_identities(path: Path) -> list[str]:
-    """They only serve a warning, and what is wrong with the pickle shows when it is really loaded."""
+    """The buffers that plain pickle.load would share.
+
+    Errors are ignored: this is only for a warning, and the real load reports them.
+    """
     with contextlib.suppress(PrebuiltError), _opened(path) as file:
         if not pickles.mentions(file, buffer_numbers.TICKET):
             (loader := DevicelessLoader(file)).load()

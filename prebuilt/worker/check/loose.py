@@ -25,11 +25,11 @@ _STRAYS_AFTER_STEP = 0.5
 
 class Opinion(NamedTuple):
     agrees: bool
-    doubt: str = ""  # why it neither agrees nor is surely wrong
+    doubt: str = ""  # set if the result neither agrees nor is clearly wrong
 
 
 def compare(path: StrPath, actual: list[Arrays], reference: list[Arrays], is_half: bool) -> Opinion:
-    """Raises if an output of the model at `path` is wrong. One input may be unlucky, so that takes two."""
+    """Raise if an output of the model at `path` is wrong on at least two inputs, since one may be unlucky."""
     graph = onnx_graph.read(path)
     is_quantised = any(node.op in _QUANTISERS for node in onnx_graph.nodes_in(graph))
     precision = Precision.INT8 if is_quantised else Precision.FLOAT16 if is_half else Precision.FLOAT32
@@ -61,7 +61,7 @@ def _share_far_off(name: str, actual: Array, reference: Array, precision: Precis
 
 
 def within(actual: Array, reference: Array, relative: float, absolute: float = 0) -> Array:
-    """For each value, whether it is near the reference's, by that one's size and the whole's. Infinities must match."""
+    """Whether each value is near the reference's, relative to that value and the array's RMS. Infinities must match."""
     is_finite = np.isfinite(reference)
     size = np.abs(np.where(is_finite, reference, 0).astype(np.float64))
     scale = size + np.sqrt(np.sum(size**2) / max(is_finite.sum(), 1))

@@ -55,7 +55,7 @@ def _ran_on() -> tuple[RanOn, tuple[str, ...]]:
 
 
 def _cores() -> str:
-    """Those that are online and allowed, as taskset spells them. macOS has no affinity."""
+    """The cores that this process may use, as taskset spells them. macOS has no affinity, so there it is all."""
     numbers = sorted(os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1))
     firsts = [number for number in numbers if number - 1 not in numbers]
     lasts = [number for number in numbers if number + 1 not in numbers]
@@ -110,5 +110,7 @@ def _inputs_taken(jit: Any, offered: ArrayFiles) -> ArrayFiles:
     except Misfit:
         return offered
     if missing := set(names) - offered.keys():
-        raise PrebuiltError(f"it takes {', '.join(missing)}, which the samples lack", "use a latency budget instead")
+        raise PrebuiltError(
+            f"it takes {', '.join(missing)}, which the samples lack", "use a latency budget instead: --budget-ms"
+        )
     return {name: offered[name] for name in names}

@@ -19,7 +19,8 @@ from prebuilt.worker.check.replay import Case
 from prebuilt.worker.doing_without import if_it_fits
 
 _CURE = "try other flags or another tinygrad"
-_SAME_COMPILER, _HALF_PRECISION = 1e-3, 2e-2  # limits: another compiler may round float16 otherwise
+# The second is wider, since another compiler may round float16 differently.
+_SAME_COMPILER, _HALF_PRECISION = 1e-3, 2e-2
 
 
 class _NeedsAnswers(Exception):
@@ -27,7 +28,7 @@ class _NeedsAnswers(Exception):
 
 
 class _OnTheseInputs(PrebuiltError):
-    """A fault that says nothing of the model, if it was never meant for the inputs that it was given."""
+    """A fault that may only mean that the model was not meant for these inputs."""
 
 
 def check(request: StagedModel) -> ModelReplayed:
@@ -65,7 +66,7 @@ class _Check:
         results, ignored = self._replay(self.probes, references)
         for probe, actual, reference in itertools.zip_longest(self.probes, results, references):
             self._require_finite(probe, actual, reference)
-        # To equal onnxruntime within the tight limit proves more than to equal tinygrad, and saves running that.
+        # A close match with onnxruntime proves more than one with tinygrad, and saves running the un-JITted model.
         if not references or values.difference(results[-1], _as_float32(references[-1]), self.limit):
             self._require_answers([self.probes[-1]])
         _check_buffers(self.saved.results)
@@ -95,14 +96,14 @@ class _Check:
         return results, list(unmoved)
 
     def _require_answers(self, needed: list[Arrays]) -> None:
-        """Once they are given the check runs again, and holds the pickle to them."""
+        """Ask for the un-JITted model's answers to these probes. The check runs again once they are there."""
         if unanswered := [probe for probe in needed if not answers.to(self.model, probe)]:
             for probe in unanswered:
                 answers.ask(self.model, probe)
             raise _NeedsAnswers
 
     def _require_finite(self, probe: Arrays, actual: Arrays, reference: Arrays | None) -> None:
-        """An infinity that the model means to give, as in a masked score, may stay."""
+        """Raise for NaN or infinity, unless the model means to give it, as in a masked score."""
         for name, found in actual.items():
             if (odd := ~np.isfinite(found)).any():
                 reference = reference or self._meant_infinities(probe)
@@ -124,7 +125,10 @@ class _Check:
         )
 
     def _is_finite_with_another(self, name: str, probe: Arrays, output: str) -> bool:
-        """Wide integers get only values that the probes have too, since they may be indices or divisors."""
+        """Whether the output is finite with another value for this input.
+
+        Integers get only 0 or 1, since they may be indices.
+        """
         is_float = probe[name].dtype.kind == "f"
         for value in (1, 0, -1, 16) if is_float else (1,) if name in self.model.divisors else (1, 0):
             self.saved.feed(list((probe | {name: np.full_like(probe[name], value)}).values()))
@@ -133,7 +137,10 @@ class _Check:
         return False
 
     def _meant_infinities(self, probe: Arrays) -> Arrays | None:
-        """Without onnxruntime. In float16 the un-JITted model may overflow too, so the file must hold one."""
+        """The un-JITted model's answer, for want of onnxruntime's.
+
+        In float16 it may overflow too, so trust it only if the file holds an infinity.
+        """
         constants = onnx_tensors.float_constants(self.model.source)
         if self.model.is_half and not any(np.isinf(np.frombuffer(data, dtype)).any() for dtype, data in constants):
             return None
@@ -141,7 +148,7 @@ class _Check:
         return answers.to(self.model, probe)
 
     def _ignored_on_other_values(self, constant: Arrays) -> list[str]:
-        """Looks for inputs that move the result, as a label needs, and repeats the check on those."""
+        """Search for inputs that change the result, since a class label rarely moves, and repeat the check on those."""
         for probe in itertools.chain(probes.sampled(self.model), probes.signed(self.model)):
             (actual,), _ = self._replay([probe], [])
             if not replay.are_equal(actual, constant) and not any(np.isnan(each).any() for each in actual.values()):

@@ -15,7 +15,7 @@ NOT_SEEN = "the command did not capture it, so its plain function is not known"
 
 
 class Mark(NamedTuple):
-    """Ties a saved JIT to its note. It leaves the weights out, so that damage to them cannot break the tie."""
+    """Identifies a saved JIT's note. It leaves out the weights, so that a JIT with damaged weights is still checked."""
 
     inputs: str
     kernels: tuple[str, ...]  # their names
@@ -27,9 +27,9 @@ class Note(NamedTuple):
     obstacle: str = ""  # why there are no cases
     call: calls.Call | None = None
     captured: Case | None = None  # the script's own capturing call
-    cases: tuple[Case, ...] = ()  # on inputs that it was not captured with, an input at a time
-    has_state: bool = False  # of its own, besides its arguments
-    doubt: str = ""  # why a right pickle might not match the cases
+    cases: tuple[Case, ...] = ()  # on new inputs, changed one at a time
+    has_state: bool = False  # it keeps state besides its arguments
+    doubt: str = ""  # why a correct pickle might not match the cases
     is_tuned: bool = False  # its kernels may round otherwise than the plain function's
 
 
@@ -46,7 +46,10 @@ def kernel_count(jit: Any) -> int | None:
 
 
 def reason(error: Exception) -> str:
-    """It goes into the record, so it holds no message of the error's, which may name a path."""
+    """Why a JIT is unchecked.
+
+    This goes in the record, so it leaves out another error's message, which may name a path.
+    """
     return str(error) if isinstance(error, calls.Unrepeatable) else f"observing it raised {type(error).__name__}"
 
 

@@ -1,4 +1,4 @@
-"""Refuses by name an ONNX file that this tinygrad would misread, freeze or stumble over.
+"""Refuses an ONNX file that this tinygrad would misread, freeze or fail on, and names the node at fault.
 
 None of this makes a tensor, so it can run inside a fork's script without changing what that writes.
 """
@@ -93,7 +93,7 @@ def _check_types(graph: Graph, supported: Supported) -> None:
 
 
 def check_branches(graph: Graph, runner: Any) -> None:
-    """After a call. Where an If's branches differ in shape, tinygrad keeps the one that was taken at capture."""
+    """Check the Ifs after a call. If their branches differ in shape, tinygrad keeps the one taken at capture."""
     with if_it_fits(Check.FIXED_ARGUMENTS):
         for node, source in onnx_graph.varying_branches(graph):
             shapes = onnx_runner.branch_shapes(runner, node.outputs)

@@ -18,7 +18,7 @@ _SIGNED_SCALES = (1, 1, 1, 1, 16, 16, 256, 256)
 def _drawn(model: StagedModel, seed: int) -> Arrays:
     arrays = synthetic(model.interface, seed, {name: [1, 2] for name in model.divisors})
     for array in arrays.values():
-        if array.dtype == bool and array.ndim and array.shape[-1] > 1:  # a mask may leave no row empty, nor full
+        if array.dtype == bool and array.ndim and array.shape[-1] > 1:  # no row of a mask may be all false or all true
             array[..., 0] ^= array.all(-1) | ~array.any(-1)
     return arrays
 
@@ -32,7 +32,7 @@ def sampled(model: StagedModel) -> Iterator[Arrays]:
 
 
 def _ends(model: StagedModel) -> tuple[Arrays, Arrays]:
-    """Of the standard chain. They differ in each input that they can."""
+    """The first and last probes of the standard chain. They differ in every input that they can."""
     if model.is_sampled:
         rows = sampled(model)
         first = next(rows)
@@ -57,12 +57,12 @@ def checked(model: StagedModel) -> Arrays:
 
 
 def standard(model: StagedModel) -> list[Arrays]:
-    """They end with the checked one."""
+    """The usual chain of probes, which ends with the checked one."""
     return chain(*_ends(model))
 
 
 def chain(first: Arrays, last: Arrays) -> list[Arrays]:
-    """From one to the other, an input at a time: each step shows whether the model responds to that input."""
+    """Probes from `first` to `last`, changing one input at a time, to show whether the model responds to each."""
     probes = [first]
     for name in first:
         probes.append(probes[-1] | {name: last[name]})
@@ -79,7 +79,7 @@ def signed(model: StagedModel) -> Iterator[Arrays]:
 
 
 def save(path: Path, answers: list[Arrays]) -> None:
-    """By position, since an output's name may be any text."""
+    """Save the arrays by position, since an output's name may be any text."""
     with open(path, "wb") as file:
         np.savez(file, *(array for answer in answers for array in answer.values()))
 

@@ -31,10 +31,11 @@ class Session:
             raise missing_extra("a set without this model's reference outputs", "onnxruntime", "qualify") from None
         self.model = onnx.read(path)
         options = onnxruntime.SessionOptions()
-        # Its optimised INT8 kernels are further from the truth than quantisation is.
+        # onnxruntime's optimised INT8 kernels add more error than quantisation does.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.add_session_config_entry("session.disable_prepacking", "1")  # a second copy of the weights
+        # Prepacking keeps a second copy of the weights.
+        options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # a compile needs those cores
         try:
             self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -58,13 +59,13 @@ class Session:
 
 
 def _cause(error: Exception, path: str = "") -> str:
-    """Its words name the node. They also hold its own source lines, and the path of our copy."""
+    """onnxruntime's message, which names the node, without its C++ source locations and the path of our copy."""
     text = re.sub(r"\S+\.(cc|h):\d+ ([^()]*::\w+\([^()]*\))?", "", str(error).replace(path, os.path.basename(path)))
     return " ".join(text.split())[:500]
 
 
 def try_outputs(path: StrPath, feeds: list[rows.Arrays], names: list[str]) -> list[rows.Arrays] | None:
-    """For the default comparison, which a model must not need: None where onnxruntime is absent or fails."""
+    """onnxruntime's outputs, or None if it is absent or fails. The default comparison must never block a build."""
     if SETTINGS.scratch and (folder := Path(SETTINGS.scratch, QUESTIONS)).is_dir():
         return questions.ask(folder, questions.Posed(digests.of_bytes([path]), feeds, names))
     try:
@@ -119,7 +120,10 @@ def prepare(request: Prepare) -> Prepared:
         listed = loading.read_metadata(metadata)["output_slices"]
         for name, cut in output_slices(graph).items():
             if listed.get(name) != cut:
-                raise PrebuiltError(f"the model's slice {name} is {cut}, and its metadata has {listed.get(name)}")
+                raise PrebuiltError(
+                    f"the model's slice {name} is {cut}, and its metadata has {listed.get(name)}",
+                    "check the metadata script",
+                )
     sample_set = samples.prepare(request.samples, request.interface, request.scratch, request.input_name)
     manifest = sample_set.manifest
     if not request.model_digest:
@@ -146,7 +150,7 @@ def compare(request: Compare) -> dict[str, SliceFigures]:
 
 
 def describe_outputs(request: Path) -> Outputs:
-    """The names by which agreement cuts up a model's outputs."""
+    """The model's first output and its slices, by which agreement is reported."""
     graph = onnx.read(request)
     slices = output_slices(graph) if "output_slices" in graph.properties else {}
     return Outputs(next(iter(graph.outputs)), {name: [cut.start, cut.stop, cut.step] for name, cut in slices.items()})

@@ -40,7 +40,7 @@ class SavedJit:
     """A loaded JIT, called as a daemon calls it: an NPY input is made once, and then changed in place."""
 
     def __init__(self, jit: Any, ways: Sequence[tuple[Call, Sequence[Any]]]) -> None:
-        """Each way is a call, with a view for some of its inputs. The first that the JIT accepts is kept."""
+        """`ways` are the calls to try, each with its inputs' views. The first that the JIT accepts is kept."""
         self.jit, self._ways = jit, list(ways)
         self.results: dict[str, Any] = {}
         self._inputs: Sequence[Array] = ()
@@ -81,7 +81,7 @@ def of_script(jit: Any, call: Call) -> SavedJit:
 
 
 def of_model(jit: Any, arrays: Arrays, outputs: Sequence[str]) -> SavedJit:
-    """It takes inputs like `arrays`. Where it does not say on which devices, the two usual ways are tried."""
+    """Wrap a model's JIT, for inputs like `arrays`. If it does not name their devices, try the two usual placements."""
     with contextlib.suppress(Misfit):
         expected = {str(each.name): each for each in jits.expected_inputs(jit)}
         typed = {name: array.astype(calls.numpy_name(expected[name].dtype)) for name, array in arrays.items()}
@@ -91,7 +91,7 @@ def of_model(jit: Any, arrays: Arrays, outputs: Sequence[str]) -> SavedJit:
 
 
 def scratch_of(jit: Any) -> list[Any]:
-    """Ask before its first call."""
+    """The JIT's scratch buffers. Call this before the JIT's first call."""
     with if_it_fits(Check.SCRATCH):
         return jits.scratch(jit)
     return []
@@ -122,7 +122,7 @@ def _ignored_inputs(call: Call, cases: Sequence[Case], results: Sequence[Arrays]
 
 
 def unmoved(call: Call, cases: Sequence[Case], results: Sequence[Arrays]) -> Iterator[tuple[str, slice]]:
-    """Each input that alone changed between two cases and moved no result, with the place of those two."""
+    """Each input whose change alone left the results the same, with the slice of those two cases."""
     for index, (first, second) in enumerate(itertools.pairwise(cases)):
         pairs = zip(call.inputs, first.inputs, second.inputs, strict=True)
         changed = [each for each, before, after in pairs if not np.array_equal(before, after)]
@@ -131,6 +131,6 @@ def unmoved(call: Call, cases: Sequence[Case], results: Sequence[Arrays]) -> Ite
 
 
 def are_equal(left: Arrays, right: Arrays, *, but: str = "") -> bool:
-    """In all that both have."""
+    """Whether the arrays that both have are equal, except the one named `but`."""
     names = (left.keys() & right.keys()) - {but}
     return all(np.array_equal(left[name], right[name], equal_nan=left[name].dtype.kind == "f") for name in names)

@@ -16,7 +16,7 @@ from prebuilt.worker.check import loose, reference
 
 
 class Probed(NamedTuple):
-    """What tinygrad made of a model on synthetic inputs."""
+    """tinygrad's outputs for a model on synthetic inputs."""
 
     digest: str
     feeds: list[Arrays]

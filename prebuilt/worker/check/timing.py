@@ -46,7 +46,9 @@ def _callable(step: ModelStep, jit: Any) -> Callable[[], object]:
     given = [(each.name, each.dtype, each.shape) for each in inputs[: len(names)]]
     taken = [(str(name), calls.numpy_name(each.dtype), each.shape) for name, each in zip(names, expected, strict=False)]
     if len(inputs) != len(expected) or not all(map(_fits, given, taken)) or len(given) != len(taken):
-        raise PrebuiltError(f"its {step.place} takes other inputs than the candidate's", "use a latency budget instead")
+        raise PrebuiltError(
+            f"its {step.place} takes other inputs than the candidate's", "use a latency budget instead: --budget-ms"
+        )
     generator = np.random.default_rng(0)
     tensors = [
         calls.make_tensor(each, values.other_than(each, None, generator), wanted.view)

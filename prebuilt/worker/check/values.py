@@ -16,14 +16,14 @@ class Limit(NamedTuple):
     """How near a result must be to the one expected, and how a message names the two."""
 
     relative: float
-    is_by_whole: bool  # whether the size of the whole result excuses an error in a small value
+    is_by_whole: bool  # the tolerance scales with the whole result's size, even for small values
     whose: str = "its function's"
     noun: str = ""  # before a result's name
 
 
 NOT_FINITE = "holds NaN or infinity"
-EXACT = Limit(1e-4, is_by_whole=False)  # for the same kernels
-LOOSE = Limit(2e-2, is_by_whole=True)  # for kernels that round otherwise
+EXACT = Limit(1e-4, is_by_whole=False)  # when the same kernels ran
+LOOSE = Limit(2e-2, is_by_whole=True)  # when the kernels may round differently
 
 
 def flat(each: Input, data: bytearray | None) -> Any:
@@ -31,7 +31,7 @@ def flat(each: Input, data: bytearray | None) -> Any:
 
 
 def other_than(each: Input, captured: Any, generator: np.random.Generator) -> Any:
-    """Values in the range of those that the JIT was captured with, if they are known, and never the same."""
+    """New values for an input, in the range of the captured ones if those are known, and never equal to them."""
     dtype = np.dtype(each.dtype)
     like = np.zeros(1, dtype) if captured is None or not each.size else captured
     while True:
@@ -44,7 +44,7 @@ def _floats(each: Input, like: Any, generator: np.random.Generator) -> Any:
     if each.shape == (3, 3) and each.size == 9:
         return np.eye(3).ravel() + generator.random(9) * _WARP_NOISE
     low, high = float(like.min()), float(like.max())
-    if not -1e9 < low <= high < 1e9:  # memory that nothing has written
+    if not -1e9 < low <= high < 1e9:  # uninitialised memory
         low = high = 0
     if high - low <= 0.01 * abs(high):
         return generator.uniform(0.05, 1, each.size) * (high if abs(high) > 1e-3 else 1)
@@ -69,7 +69,7 @@ def all_nan(arrays: Mapping[str, Any]) -> list[str]:
 
 
 def difference(actual: Mapping[str, Any], expected: Mapping[str, Any], limit: Limit) -> str:
-    """How the first of the expected arrays that is not matched differs; empty if all are."""
+    """How the first mismatched array differs; empty if all match."""
     for name, wanted in expected.items():
         if name not in actual:
             return f"it has no {limit.noun}{name}"
@@ -86,7 +86,7 @@ def _fault(got: Any, wanted: Any, limit: Limit) -> str:
         return ""
     if wanted.dtype.kind != "f":
         wrong = np.count_nonzero(got != wanted)
-        allowed = limit.relative * wanted.size if limit.is_by_whole else 0  # a rounding may tip an index
+        allowed = limit.relative * wanted.size if limit.is_by_whole else 0  # rounding may change an index
         return f"differs from {limit.whose} in {wrong} of {wanted.size} values" if wrong > allowed else ""
     finite = np.isfinite(wanted)
     if not np.isfinite(got[finite]).all():
@@ -98,6 +98,6 @@ def _fault(got: Any, wanted: Any, limit: Limit) -> str:
     tolerance = max(limit.relative, _HALF_STEP) if wanted.dtype == np.float16 else limit.relative
     right = wanted[finite].astype(np.float64)
     error, size = np.abs(got[finite] - right), np.sqrt(np.mean(right**2))
-    # Counted up to 1, large values elsewhere cannot excuse a wrong small one.
+    # Cap the size at 1, so that large values elsewhere cannot excuse a wrong small one.
     wrong = error > tolerance * (np.abs(right) + (size if limit.is_by_whole else min(size, 1)))
     return f"is up to {error.max():.3g} away from {limit.whose}, in {wrong.sum()} values" if wrong.any() else ""

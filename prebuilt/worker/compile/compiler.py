@@ -88,7 +88,7 @@ def _unemulated(staged: StagedModel) -> contextlib.AbstractContextManager[object
 
 
 def answer_questions(request: StagedModel) -> None:
-    """With tinygrad's own reading of the whole file."""
+    """Answer the replay check's probes with the un-JITted model, whose file tinygrad reads by itself."""
     _start_device()
     function = model.Function(request, model.checked_graph(request))
     for probe in answers.questions(request):
@@ -102,14 +102,14 @@ def diagnose(request: StagedModel) -> None:
 
 
 def output_shapes(request: StagedModel) -> dict[str, list[int]]:
-    """Also of those that the pickle does not return."""
+    """The shape of every output, including those that the pickle does not return."""
     _start_device()
     outputs = model.Function(request, model.checked_graph(request)).outputs(calls.as_tensors(probes.checked(request)))
     return {name: list(map(int, each.shape)) for name, each in outputs.items() if hasattr(each, "shape")}
 
 
 def _start_device() -> None:
-    """First, since a device that cannot start is no fault of the model's."""
+    """Start the device first, so that a failure to start is not blamed on the model."""
     Device.default.synchronize()
 
 

@@ -15,14 +15,17 @@ from prebuilt.worker.check import onnx_checks
 
 
 class Parts(NamedTuple):
-    """We read the weights: tinygrad builds a graph to read each, which would take a third of a warm compile."""
+    """A model split into weights and the rest.
+
+    tinygrad's own reading of the weights takes a third of a warm compile.
+    """
 
     skeleton: Path  # the rest of the file
     weights: dict[str, onnx_tensors.Weight]
 
 
 def parts_of(model: StagedModel) -> Parts | None:
-    """None for a large one: the subprocesses that lower kernels would keep a copy of the weights."""
+    """Split the model, unless it is large: the subprocesses that lower kernels would keep a copy of its weights."""
     if model.is_large or not model.has_savings:
         return None
     floats = [name for name in ("float16", "float32") if onnx_runner.keeps(getattr(dtypes, name))]

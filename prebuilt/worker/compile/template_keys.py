@@ -15,13 +15,16 @@ from prebuilt.worker.settings import SETTINGS
 
 
 def _rests_on_timings() -> bool:
-    """As a GPU's capture does, and a beam search."""
+    """Whether the capture depends on timing kernels, as it does on a real GPU or with a beam search."""
     is_ours = devices.chosen() == flags.IR3 if SETTINGS.stand_in else devices.chosen().startswith("CPU")
     return not is_ours or any(os.environ.get(name, "0") != "0" for name in ("BEAM", "JITBEAM"))
 
 
 def key_of(model: StagedModel, parts: Parts) -> str | None:
-    """None if there can be no template. The file's properties are left out: each new checkpoint has its own."""
+    """The template's key, or None if there can be none.
+
+    It leaves out the file's properties, which differ for each checkpoint.
+    """
     if _rests_on_timings():
         return None
     with onnx.opened(parts.skeleton) as root:

@@ -20,7 +20,7 @@ def tinygrad(package: str) -> None:
 
 
 def scripts() -> None:
-    """The fork's own modules too. Installed packages keep Python's bytecode."""
+    """Cache the bytecode of the fork's modules by content too. Installed packages keep Python's own."""
     standard = SourceFileLoader.get_code
     installed = (os.path.dirname(os.__file__) + os.sep, prebuilt.__path__[0] + os.sep)
 
@@ -34,7 +34,7 @@ def scripts() -> None:
 
 
 class _PinnedTinygrad:
-    """Wins over any other tinygrad on sys.path."""
+    """An import finder that wins over any other tinygrad on sys.path."""
 
     def __init__(self, package: str) -> None:
         self.parent = os.path.dirname(package)
@@ -60,7 +60,10 @@ class _HookedLoader(SourceFileLoader):
 
 
 def _code_by_content(loader: SourceFileLoader) -> CodeType:
-    """Python trusts a .pyc whose source has the same size and mtime, and writes them into the tree."""
+    """Cache bytecode by the source's digest.
+
+    Python's own .pyc files trust size and mtime, and are written into the tree.
+    """
     source = loader.get_data(loader.path)
     key = hashlib.sha256(f"{sys.version}{sys.flags.optimize}".encode() + source).hexdigest()
     entry = os.path.join(SETTINGS.cache, "bytecode", key)

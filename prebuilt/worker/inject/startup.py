@@ -19,7 +19,8 @@ def install() -> None:
         observer.install()
     if not SETTINGS.tinygrad:
         return
-    if reporting.is_trees_program(os.environ.get("CC", "clang")):  # tinygrad's own table knows only the source
+    # tinygrad's cache ignores which compiler ran, so start an empty one.
+    if reporting.is_trees_program(os.environ.get("CC", "clang")):
         os.environ["CACHEDB"] = os.path.join(SETTINGS.scratch, "trees-compiler.db")
     devices.respell_flags(SETTINGS.tinygrad)
     pin.tinygrad(SETTINGS.tinygrad)
@@ -51,7 +52,7 @@ def _enter_tinygrad(tinygrad: ModuleType) -> None:
 
 @functools.cache
 def _name_as_a_saver() -> str:
-    """Its rule, and how many of that rule's processes saved a buffer before it did."""
+    """A repeatable name for this process: its rule, and how many of that rule's processes saved a buffer before it."""
     for earlier in itertools.count():
         with contextlib.suppress(FileExistsError):
             os.mkdir(os.path.join(SETTINGS.scratch, f"saver-{earlier}"))

@@ -29,7 +29,7 @@ HANDLERS: dict[str, Callable[..., None]] = {"sqlite3.connect": _on_database}
 
 
 def watch_attachments() -> None:
-    """As sqlite3 is being imported. No audit event tells of SQL's ATTACH."""
+    """Wrap sqlite3's connect as it is imported, since SQL's ATTACH raises no audit event."""
     try:
         import _sqlite3
     except ImportError:

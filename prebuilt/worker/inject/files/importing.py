@@ -18,7 +18,7 @@ _BY_NAME = ("import_module", "find_spec")
 
 
 class Searches:
-    """Finds nothing."""
+    """An import finder that only reports where Python searches. It never finds a module."""
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> None:
         if name == "sqlite3.dbapi2":
@@ -44,9 +44,10 @@ def _on_search(name: str, path: Sequence[str] | None, caller: FrameType) -> None
 
 
 def _empty_places(name: str, folders: list[str], is_computed: bool) -> list[str]:
-    """Those that Python tries before it has the module.
+    """The paths that Python tries, and finds empty, before it finds the module.
 
-    A plain import of an installed one has none. They would fill the record, and a script's are in its recipe.
+    A plain import of an installed module gives none: they would fill the record, and the recipe already covers a
+    script's own imports.
     """
     places: list[str] = []
     stems = [os.path.join(folder, name.rpartition(".")[2]) for folder in folders]

@@ -63,7 +63,7 @@ def _on_entry_stat(entry: Any) -> None:
     if entry.path != entry.name:
         on_stat(entry.path, None)
         return
-    for folder in list(_listed_by_descriptor):  # such an entry does not know its folder
+    for folder in list(_listed_by_descriptor):  # an entry listed by descriptor does not know its folder
         path = os.path.join(folder, os.fsdecode(entry.name))
         if os.path.lexists(path) and os.lstat(path).st_ino == entry.inode():
             on_stat(path, None)
@@ -79,7 +79,7 @@ def _of_path(path: Any, pattern: Any, case_sensitive: bool | None = None, **_: A
 
 
 def _on_glob(start: Any, pattern: str, dir_fd: int | None) -> bool:
-    """Whether the pattern can stand in the record for all the folders that it leads through."""
+    """Report a glob, and return True, if the pattern can be recorded instead of each folder that it searches."""
     folder, rest = globs.split(pattern)
     name = lasting_name(os.path.join(os.fsdecode(start), folder), dir_fd)
     if not name or not globs.is_recordable(name, rest) or any(map(is_search, library_callers())):

@@ -29,7 +29,7 @@ def _on_library(path: Any) -> None:
 
 
 def _on_import(name: str, path: Any, *_: Any) -> None:
-    """With a path, it is a compiled extension."""
+    """Report an imported native library. Only a compiled extension has a `path`."""
     _on_library(path)
     if (package := name.partition(".")[0]) in _NATIVE_READERS and path:
         report(Kind.UNSEEN, package)

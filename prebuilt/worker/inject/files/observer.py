@@ -20,7 +20,7 @@ def install() -> None:
     if not SETTINGS.root:
         return
     report(Kind.STARTED, *sys.orig_argv)
-    is_input(SETTINGS.root)  # so that the installed folders are found before the functions that find them are wrapped
+    is_input(SETTINGS.root)  # cache the installed folders now, before the functions that find them are wrapped
     opening.install()
     listing.install()
     _report_unset_variables()

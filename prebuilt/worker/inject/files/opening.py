@@ -49,7 +49,10 @@ def on_read(path: Any, dir_fd: int | None = None, existence_only: bool = False) 
 
 
 def _is_looking_for_code(name: str, callers: list[FrameType]) -> bool:
-    """A loader that opens a source which is not there was given its path by the script."""
+    """Whether a failed open was only Python's search for code.
+
+    A loader's failed read of a source is not: the script named it.
+    """
     is_named = not name.endswith(".pyc") and callers[0].f_code.co_name == "get_data"
     return not is_named and any(map(is_search, callers))
 
@@ -60,7 +63,7 @@ def on_test(path: Any, dir_fd: int | None) -> None:
 
 
 def on_stat(path: Any, dir_fd: int | None) -> None:
-    """Unless it only asks whether the file is there, the script may use its size."""
+    """Report a stat as a read, since the script may use the size, unless it only tests that the file exists."""
     if isinstance(path, int) or not name_in_tree(path, dir_fd):
         return
     callers = list(library_callers())
@@ -135,7 +138,7 @@ def _wrap(name: str, handler: Callable[[Any, int | None], None]) -> None:
 
 
 def _wrap_open() -> None:
-    """Its audit event leaves out the folder that the path starts from."""
+    """Wrap os.open, whose audit event leaves out dir_fd."""
     original, is_finalizing = os.open, sys.is_finalizing
 
     def wrapped(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:

@@ -39,8 +39,8 @@ _reporting = threading.local()
 
 
 def harmless_at_exit(observe: Callable[..., None]) -> Callable[..., None]:
-    """As Python ends it empties the modules that we use, while the script may still be writing its files."""
-    is_finalizing, any_error = sys.is_finalizing, Exception  # even builtins go
+    """Ignore our errors during shutdown, when Python clears our modules but the script may still be writing."""
+    is_finalizing, any_error = sys.is_finalizing, Exception  # bind them now: even builtins are cleared
 
     def guarded(*arguments: Any) -> None:
         try:
@@ -54,7 +54,7 @@ def harmless_at_exit(observe: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Our own looks at a file are no part of the compile."""
+    """Do not report our own file accesses as the compile's."""
     was, _reporting.now = getattr(_reporting, "now", False), True
     try:
         yield
@@ -64,7 +64,7 @@ def unobserved() -> Iterator[None]:
 
 def handle(handler: Callable[..., None], *arguments: Any) -> None:
     if not getattr(_reporting, "now", False):
-        # A path that makes no sense fails in the script's own call, with the error that the script expects.
+        # Ignore an invalid path, so that the script's own call raises the error that it expects.
         with unobserved(), contextlib.suppress(TypeError, ValueError):
             handler(*arguments)
 
@@ -87,7 +87,7 @@ def _installed() -> tuple[str, ...]:
 
 
 def is_plainly_installed(path: Any) -> bool:
-    """The quick answer for most paths: tinygrad looks at every library of the system as it starts."""
+    """A quick test that a path is outside the inputs. tinygrad looks at every system library as it starts."""
     text = os.fspath(path) if hasattr(path, "__fspath__") else path
     return isinstance(text, str) and text.startswith(_installed()) and os.pardir not in text
 
@@ -111,7 +111,7 @@ def _path_of(descriptor: int) -> str:
 
 
 def lasting_name(path: Any, dir_fd: int | None = None) -> str | None:
-    """Its name in the tree, by way of no link or folder that the compile has made and may remove."""
+    """A path's name in the tree, avoiding links and folders that the compile made and may remove."""
     name = name_in_tree(path, dir_fd)
     for _ in range(_MOST_LINKS):
         if not name or not (shorter := _past_a_detour(name)):

@@ -1,4 +1,4 @@
-"""Tells new weights, which a script may assign after a capture, from damage to the old ones.
+"""Distinguishes new weights, which a script may assign after a capture, from damage to the old ones.
 
 Either way the saved JIT equals its plain function. The only sign of damage is that values were zeroed.
 """

@@ -1,4 +1,4 @@
-"""What a function's free names stood for at one moment. A script that makes its JITs in a loop rebinds them."""
+"""Remembers a function's closure and globals at one moment, since a script that makes JITs in a loop rebinds them."""
 
 import dis
 import inspect
@@ -54,7 +54,7 @@ def _weakly(value: Any) -> Callable[[], Any]:
 
 
 def _free_names(function: Any, seen: set[int]) -> Iterator[_Name]:
-    """Its own, and those of the functions of its module that it names."""
+    """The function's free names, and those of the functions of its module that it refers to."""
     function = getattr(function, "func", None) or getattr(function, "__func__", function)  # a partial, or a method
     if not isinstance(function, FunctionType) or id(function) in seen:
         return

@@ -50,7 +50,7 @@ class Observer:
         self._by_saved_part: dict[int, SeenJit] = {}
         self._saved_classes: set[type] = set()
         self._call: _JitCall | None = None
-        self._running: SeenJit | None = None  # whose function
+        self._running: SeenJit | None = None  # the JIT whose function is running
         self._model_ends: tuple[dict[str, Any], Any] | None = None  # the last model's inputs and first output
         self._is_finished = False
 
@@ -139,7 +139,10 @@ class Observer:
         self._by_saved_part[id(saved)] = seen
 
     def _note_loaded(self, saved: Any) -> None:
-        """A JIT that the script only passes on. A copy of one of its own has that one's note."""
+        """Note a JIT that the script loaded, and so may only pass on.
+
+        A copy of one of its own keeps the original's note.
+        """
         with contextlib.suppress(Misfit):
             jit = types.SimpleNamespace(captured=saved)
             if not self.captures or jits.is_from_another_process(jit):
@@ -167,7 +170,10 @@ class Observer:
         return reduce(saved, protocol)
 
     def _finish_at_exit(self) -> None:
-        """`atexit` is too late: by then no thread can start. These handlers run before it, the last one first."""
+        """Finish in threading's exit handlers, which run last first.
+
+        `atexit` is too late, since no thread can start then.
+        """
         importlib.import_module("concurrent.futures.thread")  # its handler closes every pool
         threading._register_atexit(self.finish)  # type: ignore[attr-defined]
         os._exit = functools.partial(self._leave, os._exit)
@@ -196,7 +202,7 @@ class Observer:
 
 
 def code_of(function: Any) -> Any:
-    """The same for all the closures of one `def`."""
+    """The function's code object, which all closures of one `def` share."""
     return getattr(getattr(function, "func", function), "__code__", type(function))
 
 
@@ -237,7 +243,7 @@ def _whole(results: dict[str, Any]) -> Arrays:
 
 @contextlib.contextmanager
 def _noting_obstacles(seen: SeenJit) -> Iterator[None]:
-    """Whatever goes wrong in the observer, the script goes on."""
+    """Note an error in the observer as the reason why the JIT is unchecked, and let the script go on."""
     try:
         yield
     except Exception as error:

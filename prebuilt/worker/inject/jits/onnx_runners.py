@@ -45,13 +45,13 @@ def wrap(observer: Observer, module: Any) -> None:
                 onnx_checks.check_file(source)
                 raise
             with if_it_fits(Check.FIXED_ARGUMENTS):
-                if onnx_runner.has_branches(runner):  # replay may never take the branch at fault
+                if onnx_runner.has_branches(runner):  # check now, since replay may never take the faulty branch
                     onnx_checks.check_fixed_arguments(onnx_graph.read(source))
         onnx_runner.let_unnamed_dimensions_differ(runner)
         origins[runner] = _Origin(source, digests.of_bytes([path]))
 
     def run(call: Any, runner: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        origin = origins.get(runner)  # the branch of an If is a runner too, made otherwise
+        origin = origins.get(runner)  # None for an If's branch, which is a runner that we did not see made
         try:
             outputs = call(runner, inputs, *args, **kwargs)
         except Exception as error:

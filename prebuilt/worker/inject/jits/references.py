@@ -100,9 +100,9 @@ class _Function:
         return Case(list(map(values.flat, self.call.inputs, seen.inputs)), seen.results)
 
     def on_new_inputs(self) -> list[Case]:
-        """From one set of inputs to another, an input at a time, which shows an input that a JIT ignores.
+        """Cases on new inputs, changed one at a time, to expose an input that a JIT ignores.
 
-        A call of the function is the dear part of the check, and most JITs of one input need just one.
+        A call of the function is the slow part of the check, and most JITs of one input need just one.
         """
         last = self._drawn()
         varied = [number for number in range(len(last)) if not self._is_weight(number)]
@@ -112,7 +112,7 @@ class _Function:
             for number in varied:
                 chain.append([last[number] if at == number else each for at, each in enumerate(chain[-1])])
         cases = [Case(inputs, self._run(inputs)) for inputs in chain]
-        if not self.shows_state:  # then a second call on the same inputs must show it
+        if not self.shows_state:  # state is then found by a second call on the same inputs
             cases.append(Case(last, self._run(last)))
             self.has_state = bool(values.difference(cases[-1].expected, cases[-2].expected, values.EXACT))
         elif self.has_state and len(cases) == 1:
@@ -126,12 +126,18 @@ class _Function:
         ]
 
     def _is_weight(self, number: int) -> bool:
-        """Early tinygrads take the tensors in a container for weights. So do we, unless the script varied them."""
+        """Whether an argument is a weight.
+
+        Early tinygrads treat tensors in containers so, as we do unless the script varied them.
+        """
         is_input = number < len(self.seen.views) or not self.seen.mark
         return not is_input and bool(self.own and np.array_equal(self.own.inputs[number], self.captured[number]))
 
     def has_changed(self) -> bool:
-        """Whether it steadily gives something else than in the script's own call. An unsteady one has Python state."""
+        """Whether the function now gives a different, but repeatable, result.
+
+        One that is not repeatable has Python state.
+        """
         if not self.own or not self.own.expected:
             return False
         now = self._run(self.own.inputs)
@@ -151,7 +157,7 @@ class _Function:
         return values.read(results)
 
     def _noting_state(self) -> Patches:
-        """A function has state if it assigns to a tensor that was there before its arguments were."""
+        """Patches that detect state: an assignment to a tensor that existed before the function's arguments."""
 
         def noting(assign: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
             self.has_state |= existed(tensor)

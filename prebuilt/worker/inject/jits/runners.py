@@ -25,7 +25,10 @@ from prebuilt.worker.inject.jits.seen import ModelRun
 
 
 def probe(observer: Observer, notes: Path) -> None:
-    """For the default comparison. A saved JIT that is just its model is probed by the replay check, at less cost."""
+    """Save each runner's outputs for the comparison with onnxruntime.
+
+    The replay check does that for a JIT that is just its model.
+    """
     for run in {id(run.runner): run for seen in observer.pickled if not seen.is_model for run in seen.models}.values():
         try:
             generator, feed = np.random.default_rng(0), {}
@@ -40,7 +43,7 @@ def probe(observer: Observer, notes: Path) -> None:
                     {name: Tensor(feed[name], device=run.inputs[name].device or None) for name in feed}
                 )
                 first = next(iter(outputs.values())).cast("float32").numpy()
-        except Exception:  # say, for a size that the script holds constant: then it is not compared
+        except Exception:  # such as for a size that the script fixes; the model is then not compared
             traceback.print_exc()
         else:
             Probed(run.digest, [feed], [first]).leave_in(notes)
@@ -63,7 +66,7 @@ def measure(observer: Observer, request_path: Path) -> None:
 
 
 def _names_of(run: ModelRun, models: dict[str, ModelSamples]) -> list[str]:
-    """By the file's digest. A model that the script rewrote first is known by its inputs."""
+    """Which models a runner ran: by the file's digest or, if the script rewrote it, by its inputs."""
     same = [name for name, each in models.items() if each.digest == run.digest]
     return same or [name for name, each in models.items() if each.prepared.inputs.arrays.keys() >= run.inputs.keys()]
 
@@ -84,5 +87,5 @@ def _measured(run: ModelRun, samples: ModelSamples) -> Measured:
 
 
 def _forget_constants(run: ModelRun) -> None:
-    with contextlib.suppress(Misfit):  # the record says so already
+    with contextlib.suppress(Misfit):  # the record already lists this as unchecked
         onnx_runner.forget_constants(run.runner)

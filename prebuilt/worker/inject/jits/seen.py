@@ -41,7 +41,7 @@ class Capture(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class SeenJit:
-    """A JIT runs its function twice: plainly, and then to capture it."""
+    """What we saw of one JIT. It runs its function twice: plainly, and then to capture it."""
 
     function: Callable[..., Any]
     bindings: list[Bindings] = dataclasses.field(default_factory=list)  # before each of these two runs

@@ -18,12 +18,12 @@ def install() -> None:
 
 
 def count() -> int | None:
-    """The kernels that this process has had lowered, rather than found in the cache. None if it has no cache."""
+    """How many kernels this process lowered instead of finding them in the cache. None if it has no cache."""
     return _maker().kernels_lowered if SETTINGS.caches_kernels and not _maker().has_stepped_aside else None
 
 
 def key_for(*parts: str | bytes) -> str | None:
-    """For an entry that holds kernels of the default device. None if the cache may not be used."""
+    """The key for an entry that holds kernels of the default device. None if the cache may not be used."""
     from prebuilt.worker.entries import key_of
 
     if count() is not None:
@@ -41,7 +41,7 @@ def _maker() -> "Maker":
 
 
 def _follow_import(module: ModuleType) -> None:
-    """Only takes notes, until all of tinygrad's core is there."""
+    """Watch each module of tinygrad as it is imported, and install the hooks once its core is loaded."""
     if not _maker().has_stepped_aside:
         with _maker().or_step_aside():
             _maker().follow_import(module)

@@ -17,7 +17,10 @@ class Locks:
         self._descriptor: int | None = None
 
     def take(self, number: int) -> bool:
-        """False if another process has it. Where the disk has no locks, nobody has: that only costs time."""
+        """Take a lock; False if another process has it.
+
+        If the disk has no locks, succeed anyway, which only risks repeated work.
+        """
         try:
             if self._descriptor is None:
                 os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
@@ -37,7 +40,7 @@ class Locks:
 
     @contextlib.contextmanager
     def making(self, key: str, wait: bool) -> Iterator[bool]:
-        """Whether to go ahead with that entry. A wait ends in true, even if the other process has hung."""
+        """Yield whether to make this entry. With `wait` that is True in the end, even if the other process has hung."""
         number, deadline = int(key[:15], 16), time.monotonic() + _LONGEST_WAIT_SECONDS
         while not (taken := self.take(number)) and wait and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -23,7 +23,7 @@ class Lowering:
         self._is_lowering = False
 
     def hook(self) -> None:
-        """Tries what it can first, and changes nothing if that fails."""
+        """Try the cache on this tinygrad, then install the hooks. If the trial fails, nothing is changed."""
         maker = self._maker
         with maker.or_step_aside():
             graphs.try_out()
@@ -59,7 +59,7 @@ class Lowering:
     def _lower(self, lower: Any, *args: Any, **kwargs: Any) -> Any:
         is_new_kernel = False
         with self._maker.or_step_aside(), self._maker.conditions.watch.steady():
-            # A beam search tries thousands, within the lowering of a kernel or in a pool of its own.
+            # A beam search compiles thousands of variants, while lowering a kernel or in its own pool.
             is_new_kernel = bool(args) and not (
                 self._is_lowering or sites.is_in_search_pool() or sites.is_finished(args[0])
             )
@@ -72,7 +72,7 @@ class Lowering:
         return self._lower_here(lower, *args, **kwargs)
 
     def _from_maker(self, lower: Any, graph: Any, renderer: Any) -> Any:
-        """None if this process must lower it."""
+        """The lowered kernel, from the cache or a subprocess. None if this process must lower it."""
         conditions = self._maker.conditions
         self._asked.add(sites.key_of(graph))
         if renderer is None or conditions.setting("BEAM") or sites.is_searched(graph):

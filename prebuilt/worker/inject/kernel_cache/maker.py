@@ -28,12 +28,12 @@ from prebuilt.worker.inject.kernel_cache.pool import Lowered, Pool
 
 
 class Method(NamedTuple):
-    """How tinygrad makes something of a graph."""
+    """One way in which tinygrad processes a graph, such as scheduling or lowering it."""
 
-    name: str  # stands for the rest in a key
+    name: str  # identifies the method in a key
     make: Callable[[Any], Any]
     is_kernel: bool = False
-    is_current: Callable[[], bool] = lambda: True  # whether the name still stands for the rest
+    is_current: Callable[[], bool] = lambda: True  # whether the name still describes the method
 
 
 class _Task(NamedTuple):
@@ -53,7 +53,7 @@ class Maker:
         self._pool: Pool[_Task] = Pool(self._enter_pool, self._perform)
         self._methods: dict[str, Method] = {}
         self._forked_under = ""
-        self._made: dict[str, bytes] = {}  # until it is asked for: the disk may be full
+        self._made: dict[str, bytes] = {}  # kept in memory until asked for, since the disk may be full
         self._failed: set[str] = set()
         self._patched = False
         self._one_batch = threading.RLock()  # two threads would take each other's replies
@@ -72,7 +72,9 @@ class Maker:
 
     @contextlib.contextmanager
     def or_step_aside(self) -> Iterator[None]:
-        """Where the block meets a tinygrad that it does not fit, all our hooks come out, and the caller goes on."""
+        """If the block finds that this tinygrad does not fit, remove all our hooks and let the caller go on without the
+        cache.
+        """
         try:
             with relying():
                 yield
@@ -85,7 +87,10 @@ class Maker:
             misfits.note(self._settings.scratch, misfits.Aid.KERNEL_CACHE, misfit.cause)
 
     def know(self, method: Method) -> None:
-        """A subprocess has only the methods that were known when it began."""
+        """Register a method.
+
+        That restarts the subprocesses, which have only the methods known when they were forked.
+        """
         if method.name not in self._methods:
             self._pool.stop()
             self._methods[method.name] = method
@@ -116,11 +121,14 @@ class Maker:
         return binary
 
     def has_trees_compiler(self) -> bool:
-        """Whether CC is a program of the tree's. What that makes of a source may depend on any file."""
+        """Whether CC is a program in the tree. Its output could then depend on any file."""
         return reporting.is_trees_program(self.conditions.setting("CC", "clang"))
 
     def identify(self, conditions: Callable[[], str]) -> str | None:
-        """None if the cache may not be used. After a patch that is for good: tinygrad may remember its answers."""
+        """The conditions' part of a key, or None if the cache may not be used.
+
+        One unknown patch disables it for good, since tinygrad may cache the patch's results.
+        """
         if self._patched or self.has_stepped_aside or not self.conditions.setting("CACHELEVEL", 2):
             return None
         try:

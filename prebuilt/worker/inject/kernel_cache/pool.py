@@ -52,7 +52,7 @@ class Pool(Generic[Task]):
                             break
                         return
                     running[pipe] = queue[0][0]
-                    with contextlib.suppress(OSError):  # a dead one shows below
+                    with contextlib.suppress(OSError):  # a dead subprocess is noticed below
                         pipe.send(queue.popleft())
                 for pipe in [each for each in wait(list(running)) if isinstance(each, Connection)]:
                     reply, task = self._receive(pipe), running.pop(pipe)
@@ -78,7 +78,7 @@ class Pool(Generic[Task]):
     def _end(self, pipe: Connection) -> None:
         pid = self._pids.pop(pipe)
         with contextlib.suppress(OSError), pipe:
-            if not pipe.poll():  # else it has ended, and its number may be another's, or it ends with the pipe
+            if not pipe.poll():  # otherwise it is ending anyway, and its pid may have been reused
                 os.kill(pid, signal.SIGKILL)
 
     def _disown(self) -> None:
@@ -88,7 +88,8 @@ class Pool(Generic[Task]):
 
     def _start(self) -> Connection:
         ours, theirs = Pipe()
-        with warnings.catch_warnings(action="ignore"):  # of threads: a subprocess uses nothing of theirs
+        # Python warns of fork with threads, but the subprocess uses none of their state.
+        with warnings.catch_warnings(action="ignore"):
             if not (between := os.fork()):
                 ours.close()
                 self._serve(theirs)
@@ -99,7 +100,10 @@ class Pool(Generic[Task]):
         return ours
 
     def _serve(self, parent: Connection) -> NoReturn:
-        """Never returns or collects: the finalisers of the parent's objects would free its GPU memory."""
+        """The subprocess's loop.
+
+        It never returns or collects garbage, since finalisers would free the parent's GPU memory.
+        """
         try:
             gc.freeze()
             gc.disable()
@@ -115,7 +119,10 @@ class Pool(Generic[Task]):
 
 
 def _let_go_of_files(keep: int) -> None:
-    """A subprocess must not keep a script's pipe open or its GPU locked. It is silent: the parent redoes a failure."""
+    """Redirect inherited files to /dev/null, so that no pipe stays open or GPU locked.
+
+    The parent redoes a failed task, and reports it.
+    """
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {keep, nothing}:
         os.dup2(nothing, descriptor)  # not closed, or the number would be given to another file
