@@ -71,8 +71,10 @@ def test_jits_that_a_script_passes_through_pickle_still_share_their_weights(tree
     tree.scons()
     data = (tree / "models/a.pkl").read_bytes()
     assert data.count(b"\0\x50\x9a\x44" * 4) == 1
-    assert data == (tree / "models/b.pkl").read_bytes()
     assert "warning" not in tree.prebuilt("verify", "--load")
+    tree.commit()
+    (clone := tree.clone()).scons("--prebuilt=force", "models/a.pkl")
+    assert (clone / "models/a.pkl").read_bytes() == data
 
 
 @pytest.mark.slow
