@@ -55,7 +55,7 @@ def unknown(kind: str, given: str, known: Iterable[str]) -> UsageError:
 
 
 def missing_extra(purpose: str, package: str, extra: str) -> PrebuiltError:
-    return PrebuiltError(f"{purpose} needs {package}", f"pip install 'scons-prebuilt[{extra}]'")
+    return PrebuiltError(f"{purpose} needs {package}", f"in a clone of scons-prebuilt, run pip install '.[{extra}]'")
 
 
 def explain(error: PrebuiltError | OSError) -> str:

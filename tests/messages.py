@@ -193,7 +193,7 @@ def cause_and_cure(called: str, parts: list[str]) -> tuple[str, str]:
     if called == "unknown":
         return f"unknown {parts[0]} <name>", "use the nearest name, or one of the choices, which it prints"
     if called == "missing_extra":
-        return f"{parts[0]} needs {parts[1]}", f"pip install 'scons-prebuilt[{parts[2]}]'"
+        return f"{parts[0]} needs {parts[1]}", f"in a clone of scons-prebuilt, run pip install '.[{parts[2]}]'"
     if called == "IntegrityError":
         return split(f"<path>: {parts[1]}")
     if parts[0] == "<verdict>":  # a line of its own, before the message

@@ -214,4 +214,4 @@ def test_qcom_never_falls_back_to_ir3_and_a_missing_engine_is_named(crossed):
     crossed.declare(
         "import sys; sys.modules['tinymesa'] = None", "env.PrebuiltModel('models/m.onnx', profile='qcom-ir3')"
     )
-    assert "pip install 'scons-prebuilt[qcom]'" in crossed.refused("--prebuilt=force")
+    assert "pip install '.[qcom]'" in crossed.refused("--prebuilt=force")

@@ -20,11 +20,9 @@ DAY = 86400 * 10**9
 
 
 @pytest.mark.parametrize("step", [0, 200 * DAY, -200 * DAY])
-def test_a_period_holds_only_the_times_that_the_clock_showed(monkeypatch, tmp_path, step):
+def test_a_period_holds_only_the_times_that_the_clock_showed(step):
     first = 1000 * DAY
-    times = iter([first, first + step + 1000])
-    monkeypatch.setattr(clock.Period, "_file_time", lambda _: next(times))
-    is_during = clock.Period(tmp_path).end()
+    is_during = clock.Period(first, time.monotonic_ns()).until(first + step + 1000)
     assert all(map(is_during, [first, first + 500, first + step + 500]))
     assert not any(map(is_during, [first - DAY, first + DAY, first + step // 2 + DAY, first + step + DAY]))
 

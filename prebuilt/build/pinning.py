@@ -24,7 +24,7 @@ from prebuilt.jobs.observing import Sightings
 from prebuilt.records import recipe
 from prebuilt.records.observed import Observed, blind_spots
 from prebuilt.records.recipe import Role
-from prebuilt.storage import files, git
+from prebuilt.storage import clock, files, git
 from prebuilt.storage.digests import Digests
 
 
@@ -171,7 +171,7 @@ class _Pinner:
     def _changed_since_compile(self, names: Iterable[str]) -> list[str]:
         if not self.job.since_compile:
             return []
-        is_since = self.job.since_compile.end()
+        is_since = self.job.since_compile.until(clock.file_time(self.job.stage.path))
         parts = ((name, part) for name in names for part in files.parts(self.declaration.path(name)))
         return [name for name, part in parts if is_since(os.stat(part).st_ctime_ns)]
 

@@ -37,7 +37,7 @@ class Sightings(NamedTuple):
 
     def save(self, job: Job) -> None:
         (job.stage.path / SIGHTINGS).write_bytes(documents.canonical(typed.to_json(self)))
-        job.since_compile = clock.Period(job.stage.path)
+        job.since_compile = clock.start_period(job.stage.path)
 
 
 def sightings_of(job: Job) -> Sightings:
@@ -57,11 +57,11 @@ def observed(job: Job) -> Iterator[None]:
     given = environment.for_child(job.stage.path).keys()
     withheld = tuple(sorted(job.invocation.variables.keys() - given))
     log.write_bytes(b"")
-    compiling = clock.Period(job.stage.path)
-    root, began = job.declaration.root, log.stat().st_ctime_ns
+    compiling = clock.start_period(job.stage.path)
+    root = job.declaration.root
     rule = os.path.relpath(os.path.join(job.declaration.folder, job.declaration.name), root)
     environment.settings = environment.settings._replace(
-        root=root, rule=rule, began=began, withheld=withheld, is_far=job.invocation.is_far
+        root=root, rule=rule, period=compiling, withheld=withheld, is_far=job.invocation.is_far
     )
     with tempfile.TemporaryDirectory(prefix="prebuilt-") as folder:
         settings = {startup.VARIABLE: environment.for_child(job.stage.path)[startup.VARIABLE]}
@@ -74,7 +74,7 @@ def observed(job: Job) -> Iterator[None]:
             pythons = _read_programs(job)
             environment.settings, environment.variables, environment.python = before
             reported = events.read(log)
-            _sum_up(reported, root, compiling.end()).save(job)
+            _sum_up(reported, root, compiling.until(clock.file_time(job.stage.path))).save(job)
     _require_hooks(pythons, reported)
 
 

@@ -17,7 +17,7 @@ def find_package(folder: str | None) -> str:
         if package := on_path(sys.path) or _from_import_hooks():
             return package
         raise PrebuiltError(
-            f"there is no {CHECKOUT} and tinygrad is not installed", "pip install 'scons-prebuilt[tinygrad]'"
+            f"there is no {CHECKOUT} and tinygrad is not installed", "check out that submodule, or pip install tinygrad"
         )
     is_package = os.path.basename(folder) == "tinygrad" and os.path.isfile(os.path.join(folder, "__init__.py"))
     if package := on_path([os.path.dirname(folder) if is_package else folder]):

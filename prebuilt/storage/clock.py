@@ -7,6 +7,7 @@ So a file's time can lie in the future, and a later time does not mean a later c
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 TICK_NS = 2_000_000_000  # the coarsest resolution of a file system's timestamps
 
@@ -16,22 +17,26 @@ def by_age(nanoseconds: int) -> tuple[bool, int]:
     return nanoseconds <= time.time_ns() + TICK_NS, nanoseconds
 
 
-class Period:
-    """A span of time that starts now. It reads the time from `folder`'s file system, whose clock may differ."""
+def file_time(folder: str | os.PathLike[str]) -> int:
+    """The present time by the folder's file system, whose clock may differ from ours."""
+    os.utime(folder)
+    return os.stat(folder).st_ctime_ns
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder, self._began = folder, time.monotonic_ns()
-        self._first = self._file_time()
 
-    def _file_time(self) -> int:
-        os.utime(self._folder)
-        return os.stat(self._folder).st_ctime_ns
+class Period(NamedTuple):
+    """A span of time that is still running."""
 
-    def end(self) -> Callable[[int], bool]:
-        """End the period, and return a function that says whether a file's time falls in it."""
-        first, last = self._first, self._file_time()
-        longest = time.monotonic_ns() - self._began + TICK_NS
-        if 0 <= last - first <= longest:
-            return lambda changed: first <= changed <= last
+    first: int = 0  # the time that the clock showed at its start
+    monotonic_start: int = 0
+
+    def until(self, now: int) -> Callable[[int], bool]:
+        """A function that says whether a file's time falls between the period's start and now."""
+        first, longest = self.first, time.monotonic_ns() - self.monotonic_start + TICK_NS
+        if 0 <= now - first <= longest:
+            return lambda changed: first <= changed <= now
         # The clock jumped during the period. Accept times near its start or its end, but not those that were skipped.
-        return lambda changed: first <= changed <= first + longest or last - longest <= changed <= last
+        return lambda changed: first <= changed <= first + longest or now - longest <= changed <= now
+
+
+def start_period(folder: str | os.PathLike[str]) -> Period:
+    return Period(file_time(folder), time.monotonic_ns())

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from prebuilt.storage.clock import Period
+
 VARIABLE = "PREBUILT_CHILD"
 
 
@@ -17,7 +19,7 @@ class Settings(NamedTuple):
     jobs: int | None = None  # scons's -j, if one was given
     root: str = ""  # of the tree, while what is used in it is observed
     rule: str = ""  # the folder and name of the record that is being made
-    began: int = 0  # the time that the file system gave as the compile began, in nanoseconds
+    period: Period = Period()  # of the compile
     withheld: tuple[str, ...] = ()  # the variables of scons's ENV that the process does not get
     is_far: bool = False  # whether the tree is a copy, which may lack files
     scratch: str = ""  # a folder in which to leave findings for the parent

@@ -128,7 +128,7 @@ def _past_a_detour(name: str) -> str | None:
             status = os.lstat(path)
         except OSError:
             return None
-        if stat.S_ISLNK(status.st_mode) and SETTINGS.began <= status.st_ctime_ns <= time.time_ns():
+        if stat.S_ISLNK(status.st_mode) and SETTINGS.period.until(time.time_ns())(status.st_ctime_ns):
             return os.path.join(folder, os.readlink(path), *rest)
         if stat.S_ISDIR(status.st_mode) and rest[:1] == [os.pardir] and part not in ("", os.curdir, os.pardir):
             return os.path.join(folder, *rest[1:])
