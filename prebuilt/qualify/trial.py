@@ -17,7 +17,7 @@ from prebuilt.records.record import Qualification, ReceiptKind, Record
 from prebuilt.storage import durable
 
 _PILOT_REPEATS = 3
-Measurer = Callable[[Job, Measurement], Measured]  # runs a build, here or far
+Measurer = Callable[[Job, Measurement], Measured]  # runs a build, locally or remotely
 
 
 class Subject(NamedTuple):
@@ -81,7 +81,7 @@ class Trial(NamedTuple):
         return self._receipt(ReceiptKind.AGREEMENT, measured), measured.milliseconds
 
     def pilot(self, baseline: Subject | None, budget_ms: float | None) -> tuple[Receipt, list[float]]:
-        """Candidate, baseline, baseline, candidate: a machine that warms up or slows down favours neither."""
+        """Run candidate, baseline, baseline, candidate, so that a drift in the machine's speed favours neither."""
 
         def run(subject: Subject) -> Measured:
             return self.setup.round(subject, _PILOT_REPEATS)

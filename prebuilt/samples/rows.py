@@ -17,7 +17,7 @@ Arrays = dict[str, Array]
 
 
 def mapped(path: files.StrPath, place: str) -> Array:
-    """Map it again for each row: pages count as our memory for as long as a mapping lives."""
+    """Memory-map a .npy file. Call it again for each row, since pages count as our memory while a mapping lives."""
     with open(path, "rb") as file:
         start = file.read(files.POINTER_BYTES)
     if files.pointer_oid(start):

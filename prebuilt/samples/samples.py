@@ -76,7 +76,7 @@ def check_values(row: Arrays, ranges: sources.Ranges, place: str) -> None:
 
 
 def check_reference(row: Arrays, place: str) -> None:
-    """A model may mean to give an infinity, as for a masked score."""
+    """Refuse NaN in a reference output. Infinity is allowed, since a model may mean it, as in a masked score."""
     for name, values in row.items():
         if values.dtype.kind not in "biuf" or np.isnan(values).any():
             raise PrebuiltError(f"{place}: {name} holds NaN or no number", "mend the sample or leave it out")
@@ -84,7 +84,7 @@ def check_reference(row: Arrays, place: str) -> None:
 
 @contextlib.contextmanager
 def making(destination: Path) -> Iterator[Path]:
-    """A folder that takes the name `destination` only once it is whole."""
+    """Yield a temporary folder, which is renamed to `destination` once it is complete."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise PrebuiltError(f"{destination} exists", "remove it, or choose another --out")
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -133,7 +133,7 @@ def finish(folder: Path, manifest: Manifest) -> Manifest:
     if fault := sample_manifest.inconsistency(manifest):
         raise PrebuiltError(f"the set would be invalid: {fault}", "change the samples or what is expected of them")
     document = typed.to_json(manifest)
-    typed.parse(Manifest, document, "the new set")  # what is written must open again
+    typed.parse(Manifest, document, "the new set")  # never write a set that we could not read
     durable.replace(folder / sample_manifest.NAME, documents.render_readable(document, "the new set"))
     return manifest
 
@@ -141,7 +141,7 @@ def finish(folder: Path, manifest: Manifest) -> Manifest:
 def prepare(
     source: str | None, interface: sources.Interface, scratch: Path, input_name: str | None = None
 ) -> SampleSet:
-    """A set as it is; loose files or, with no source, synthetic samples as a set in `scratch`."""
+    """A sample set from `source`: a set as it is, or else one made in `scratch` of loose or synthetic samples."""
     if source and sample_manifest.is_set(source):
         found = SampleSet(source)
         found.require(interface)

@@ -1,1 +1,1 @@
-"""tinygrad's QCOM runtime and compilers, as a PC that stands in for the GPU must know them."""
+"""What a PC must know of tinygrad's QCOM runtime and compilers, to stand in for the GPU."""

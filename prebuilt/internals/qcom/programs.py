@@ -10,7 +10,7 @@ from prebuilt.internals.patching import Patches
 
 
 class Donor(NamedTuple):
-    name: str  # tinygrad finds the arguments in the binary by this name's length, so the two go together
+    name: str  # must stay with its binary, where tinygrad finds the arguments by this name's length
     source: str
     binary: bytes
     local_size: tuple[int, ...] | None
@@ -21,7 +21,7 @@ class Program:
 
     @relying()
     def __init__(self, loaded: Any) -> None:
-        self._loaded = loaded  # held for good, so that its address is never another's
+        self._loaded = loaded  # kept alive, so that no other program gets its address
         self.address, self.max_threads = int(loaded.lib_gpu.va_addr), int(loaded.max_threads)
         self.code, self.immediates = bytes(loaded.image), bytes(getattr(loaded, "imm_vals", b""))
         # Mesa numbers the textures in the order of their first use, and drops those with none.
@@ -29,7 +29,7 @@ class Program:
 
     @relying()
     def argument_offsets(self, sizes: list[int]) -> list[int]:
-        """Among the constants, for each parameter that is not an image. `sizes` are theirs."""
+        """The offset in the constants of each parameter that is not an image, given their `sizes`."""
         if hasattr(self._loaded, "buf_offs"):
             return list(self._loaded.buf_offs)
         if hasattr(self._loaded, "buf_info"):

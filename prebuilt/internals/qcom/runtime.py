@@ -16,7 +16,7 @@ Compile = Callable[[str], bytes]
 
 
 def prepare(compile_source: Compile) -> None:
-    """Before tinygrad is imported. `compile_source` takes the place of Qualcomm's compiler."""
+    """Call this before tinygrad is imported. `compile_source` replaces Qualcomm's compiler."""
     patching.after_import("tinygrad.renderer.cstyle", functools.partial(_replace_qualcomm_compiler, compile_source))
     patching.after_import("tinygrad.runtime.support.compiler_mesa", _make_binaries_repeatable)
     patching.after_import("tinygrad.helpers", _batch_as_on_linux)
@@ -26,7 +26,7 @@ def prepare(compile_source: Compile) -> None:
 
 @relying()
 def modules() -> tuple[Any, Any]:
-    """The runtime, and what launches kernels. Raises unless Python submits the commands, where we can read them."""
+    """The runtime's module, and the one that launches kernels. Raises unless Python submits the GPU's commands."""
     runtime = importlib.import_module("tinygrad.runtime.ops_qcom")
     submit = getattr(getattr(runtime, "QCOMComputeQueue", None), "_submit", None)
     if not submit or "IOCTL_KGSL_GPU_COMMAND" not in submit.__code__.co_names:
@@ -36,11 +36,12 @@ def modules() -> tuple[Any, Any]:
 
 
 def replace_driver(runtime: Any, file: Any, ioctls: Mapping[str, Callable[..., Any]], compile_source: Compile) -> Any:
-    """`file` stands for the driver's node. Returns the module of the driver's structures."""
+    """Replace the driver's device file and ioctls. Returns the module of the driver's structures."""
     runtime.FileIOInterface = file
     for name, answer in ioctls.items():
         setattr(runtime.kgsl, f"IOCTL_KGSL_{name}", lambda _, answer=answer, **fields: answer(**fields))
-    runtime.dcache_flush = lambda: SimpleNamespace(fxn=lambda *_: None)  # ARM code, and no GPU to tell
+    # The real one is ARM code, and there is no GPU to flush for.
+    runtime.dcache_flush = lambda: SimpleNamespace(fxn=lambda *_: None)
     if hasattr(runtime, "QCOMCompiler"):
         runtime.QCOMCompiler = lambda *_: _compiler(compile_source)
     return runtime.kgsl
@@ -85,7 +86,7 @@ def _lay_out_images_as_on_linux(module: Any) -> None:
 
 
 def _make_binaries_repeatable(compiler_mesa: Any) -> None:
-    """An IR3 binary starts with two of Mesa's structs, whose dead pointers differ on every run."""
+    """Zero the stale pointers in the two Mesa structs that start an IR3 binary. They differ on every run."""
     if not hasattr(compiler_mesa, "IR3Compiler"):
         return
     compile_shader = compiler_mesa.IR3Compiler.compile

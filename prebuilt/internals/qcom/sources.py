@@ -27,7 +27,7 @@ def _renderer() -> Any:
 
 
 def _with_pointer_types(uops: list[Any]) -> list[Any]:
-    """Where tinygrad has pointer types, C needs those, and the casts, that lowering for IR3 leaves out."""
+    """Restore the pointer types and casts that C needs, and that lowering for IR3 drops, if this tinygrad has them."""
     from tinygrad import dtype
 
     if not hasattr(dtype, "PtrDType"):

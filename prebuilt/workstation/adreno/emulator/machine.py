@@ -20,7 +20,7 @@ from prebuilt.workstation.adreno.memory import Memory
 
 # The instructions that one work group may spend in loops. The device's driver would have reset the GPU by then.
 FUEL = 1 << 32
-WORTH_SHARING = 1 << 20  # threads times bytes of code: less takes no longer than waking another core
+WORTH_SHARING = 1 << 20  # threads times bytes of code; a smaller launch ends before another core wakes
 _MOST_CORES = 4  # each converts the textures for itself
 _SLOTS, _FIRST_SHARED_REGISTER, _UNUSED = 32, 48 * 4, 0xFC
 _THREAD_BYTES = REGISTERS * 6 + 16
@@ -136,7 +136,7 @@ def _require_modelled(launch: Launch, needs: Needs) -> None:
 
 
 def _id_registers(launch: Launch) -> tuple[int, ...]:
-    """What concerns a whole group arrives in the shared registers alone."""
+    """The id registers. A value for the whole work group is delivered only if its register is a shared one."""
     *of_group, of_thread = launch.id_registers
     return *(register if register >= _FIRST_SHARED_REGISTER else _UNUSED for register in of_group), of_thread
 
@@ -157,7 +157,10 @@ def _bind(state: _Launch, launch: Launch, needs: Needs) -> None:
 
 
 def _half_constants(constants: bytes, demoted: bool) -> tuple[bytes, bytes]:
-    """As floats and as integers. Each is a whole constant made narrow, or else two are packed into one."""
+    """The half constants, as floats and as integers.
+
+    With `demoted` each is a 32-bit one narrowed; otherwise two share a word.
+    """
     import numpy as np
 
     if not demoted:
@@ -172,7 +175,7 @@ def _image(image: Image) -> _Image:
 
 
 class _Scratch:
-    """Kept between launches, since fresh pages cost more than what is written to them."""
+    """Memory that is kept between launches, since fresh pages cost more than writing to them."""
 
     block = ctypes.create_string_buffer(0)
 
@@ -192,7 +195,7 @@ def _run_launch() -> native.NativeFunction:
 
 @functools.cache
 def _translator() -> bytes:
-    """Its digest, so that a changed meaning leaves no old translation in use."""
+    """The translator's digest, for cache keys, so that a change to it discards old translations."""
     return digests.of_sources(str(Path(__file__).parent.parent)).encode()
 
 

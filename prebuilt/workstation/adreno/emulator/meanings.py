@@ -91,7 +91,7 @@ MEANINGS: dict[str, Meaning] = {
     **_named("sel.s32 sel.s16", Meaning(S, "{b} >= 0 ? {a} : {c}")),
     **{
         f"{family}.{letter}.{relation}": Meaning(kind, f"{sign}({{a}} {operator} {{b}})", U, always_32_bits=True)
-        for family, sign in (("cmps", "+"), ("cmpv", "-"))  # true is 1; true is all ones
+        for family, sign in (("cmps", "+"), ("cmpv", "-"))  # true is 1 for cmps, and all ones for cmpv
         for letter, kind in (("f", F), ("u", U), ("s", S))
         for relation, operator in _RELATIONS.items()
     },

@@ -46,7 +46,7 @@ def parse(text: str) -> Operand:
 
 @dataclass
 class Operands:
-    """Spells operands, and notes what the kernel uses.
+    """Writes operands as C, and notes what the kernel uses.
 
     A register is a C variable, unless the kernel indexes its registers: then all stay in the thread's arrays.
     """

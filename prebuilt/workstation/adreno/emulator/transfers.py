@@ -17,7 +17,7 @@ _IMAGE_WRITES = {f"stib.b.typed.2d.{name}.4.imm": TYPES[name] for name in ("f32"
 
 @dataclass
 class Transfers:
-    """Spells transfers, and notes the slots that the kernel uses."""
+    """Writes transfers as C, and notes the slots that the kernel uses."""
 
     spell: Operands
     windows: int = 0
@@ -26,7 +26,7 @@ class Transfers:
     images: set[int] = field(default_factory=set)
 
     def statement(self, instruction: Instruction) -> str | None:
-        """None for an instruction of another sort."""
+        """The instruction as C, or None if it is not a transfer."""
         if instruction.flags or instruction.repeats > 1:
             return None
         if transfer := _TRANSFER.fullmatch(instruction.name):

@@ -60,7 +60,7 @@ def translate(program: list[Instruction]) -> tuple[str, Needs]:
 
 
 def _reachable(program: list[Instruction]) -> list[Instruction]:
-    """Padding and data may follow the code."""
+    """The instructions that a thread can reach. Padding and data may follow the code."""
     seen: set[int] = set()
     waiting = [0]
     while waiting:
@@ -81,7 +81,7 @@ def _target(branch: Instruction) -> int:
 
 
 def _control(instruction: Instruction, program: list[Instruction], spell: Operands) -> str | None:
-    """None for an instruction of another sort."""
+    """The instruction as C, or None if it is not control flow."""
     name = instruction.name
     if instruction.flags:
         return None
@@ -110,7 +110,7 @@ def _control(instruction: Instruction, program: list[Instruction], spell: Operan
 
 
 def _region_end(start: Instruction, program: list[Instruction]) -> int:
-    """Skipping a predicated region is the same as running it to no effect, provided that it is straight."""
+    """Where a predicated region ends. We jump over it, which is right only if it has no branch or barrier."""
     for instruction in program[start.place + 1 :]:
         if instruction.name in _PREDICATION:
             return instruction.place
