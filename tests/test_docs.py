@@ -184,7 +184,7 @@ def test_commands_that_need_a_service_at_least_parse(monkeypatch):
 
 
 def test_every_keyword_command_profile_and_variable_is_documented():
-    everything = "".join(PAGES.values())
+    everything = "".join(text for page, text in PAGES.items() if page != "messages")
     source = "".join(path.read_text() for path in (PROJECT / "prebuilt").rglob("*.py"))
     variables = set(re.findall(r'environ\.get\("(PREBUILT_\w+)', source)) - {"PREBUILT_CHILD"}
     names = [
