@@ -210,3 +210,8 @@ def test_qualify_names_a_record_that_it_cannot_measure(scripted):
     scripted.declare(f"env.PrebuiltCommand({targets}, 'compile.py', {command!r}, name='m')")
     scripted.scons()
     assert "no recorded model" in scripted.prebuilt("qualify", status=2)
+
+
+def test_a_failure_is_headed_by_its_error_and_not_by_the_source_that_it_quotes(scripted):
+    scripted.write("compile.py", "raise RuntimeError('undefined value\\n  %v = call\\n       ^')")
+    assert "its command failed: RuntimeError: undefined value (exit status 1)" in scripted.refused()

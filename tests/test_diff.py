@@ -144,3 +144,18 @@ def test_what_cannot_be_compared_is_named(tree, diff):
     assert "HEAD:models/prebuilt_check.json, line 1" in diff("HEAD", "HEAD^", status=2)
     tree.git("branch", "models")
     assert "write ./models or models^0" in diff("models", status=2)
+
+
+def test_a_record_is_followed_into_a_deeper_folder(tree, diff):
+    write_build(tree, inputs={"onnx": {"models/m.onnx": "1" * 64, "models/same.onnx": "3" * 64}})
+    tree.commit()
+    moved = {"openpilot/models/m.onnx": "2" * 64, "openpilot/models/same.onnx": "3" * 64}
+    write_build(tree, inputs={"onnx": moved})
+    (tree / "openpilot").mkdir()
+    (tree / "models").rename(tree / "openpilot/models")
+    output = diff("HEAD")
+    assert "openpilot/models/m: changed\n" in output and "records: 1 changed" in output
+    assert (
+        "input openpilot/models/m.onnx: 111111111111 -> 222222222222" in output
+        and "input openpilot/models/s" not in output
+    )

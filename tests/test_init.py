@@ -147,3 +147,12 @@ def test_a_tree_that_a_release_switched_builds_as_before_and_returns_with_no_dev
     assert sconscript.read_text() == stock and not [name for name in tree.compiled() if name.startswith("qcom")]
     assert tree.scons("prebuilt-verify").count("is fresh") == 5
     assert all(path.read_bytes() == data for path, data in pickles.items())
+
+
+def test_a_vendored_copy_gets_no_bytecode_from_a_python_that_is_told_to_write_none(fork):
+    no_bytecode = {"PYTHONDONTWRITEBYTECODE": "1"}
+    assert "now get the flags FAST=2" in fork.prebuilt("init", "--write", "--flags=FAST=2", **no_bytecode)
+    fork.scons(**HAS_GPU, **no_bytecode)
+    fork.commit()
+    fork.run(fork.python, "-B", "-m", "prebuilt", "strip", "--beside-builds", PYTHONPATH="site_scons")
+    assert not list((fork / "site_scons").rglob("*.pyc"))

@@ -142,3 +142,11 @@ def test_an_older_tinygrad(tree, version):
     tree.write("usb/big.pkl", (tree / "models/a.pkl").read_bytes().replace(b"\x03CPU", b"\x03AMD"))
     tree.prebuilt("adopt", "usb/big.pkl")
     assert "its AMD GPU was not opened" in tree.prebuilt("verify", "--load", "usb")
+
+
+def test_a_pickle_that_fails_for_want_of_its_gpu_says_so(tree):
+    tree.write("compile.py", "import sys; open(sys.argv[1], 'wb').write(b'cbuiltins\\nopen\\n(V/no/gpu\\ntR.')")
+    tree.declare("env.PrebuiltCommand('m.pkl', 'compile.py', 'python3 $SOURCE $TARGET', profile='qcom')")
+    tree.scons(PREBUILT_DEVICES="QCOM")
+    load = "import prebuilt\ntry: prebuilt.load('m.pkl')\nexcept prebuilt.IntegrityError as error: print(error)"
+    assert "lacks the GPU" in tree.run(tree.python, "-c", load)

@@ -200,3 +200,13 @@ def test_an_absent_generated_input_is_judged_by_its_own_record(scripted):
     assert scripted.compiled() == []
     scripted.write("data.txt", "two")
     assert scripted.compiled("--implicit-cache") == ["w"]
+
+
+def test_many_absent_inputs_take_three_lines(scripted):
+    names = [scripted.write(f"m{number}.onnx", "weights").name for number in range(9)]
+    scripted.declare(f"env.PrebuiltCommand('models/a.pkl', ['compile.py', *{names}], 'python3 $SOURCE $TARGET')")
+    scripted.scons()
+    for name in names:
+        (scripted / name).unlink()
+    output = scripted.prebuilt("verify")
+    assert output.count("absent, so not checked") == 3 and "7 more files" in output

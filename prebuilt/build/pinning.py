@@ -185,7 +185,7 @@ class _Pinner:
     def idle_entries(self) -> Iterable[str]:
         for module in self.ignored_modules:
             if module not in self.used_modules:
-                yield f"ignore_imports names {module}, which nothing imports; mend it or take it out"
+                yield f"ignore_imports names {module}, which nothing imports; unless another rule needs it, take it out"
         for pattern in self.declaration.ignore:
             if not any(files_matching(self.declaration.root, pattern)):
                 yield f"ignore names {pattern}, which matches no file from the tree's root; mend it or take it out"

@@ -14,6 +14,8 @@ from prebuilt.records import verdict
 from prebuilt.verify import bumps, cures, report
 from prebuilt.verify.assess import Assessment
 
+_MOST_ABSENT = 3  # lines for one record
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_paths(parser)
@@ -48,9 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _lines(found: Assessment) -> str:
     judged = bumps.in_brief(found)
     word = {verdict.State.FRESH: "OK", verdict.State.PACKAGED: "OK, packaged"}.get(judged.state, judged.state.upper())
+    absent = list(judged.unchecked)
+    if len(absent) > _MOST_ABSENT:
+        absent[_MOST_ABSENT - 1 :] = [f"{len(absent) - _MOST_ABSENT + 1} more files, which --json lists"]
     details = [
         *judged.reasons,
-        *(f"absent, so not checked: {name}" for name in judged.unchecked),
+        *(f"absent, so not checked: {name}" for name in absent),
         *judged.notes,
     ]
     label = os.path.relpath(os.path.join(found.declaration.folder, found.declaration.name))

@@ -108,7 +108,10 @@ class Child:
             return DIVIDED
         if number in signal.valid_signals():
             return f"it died of signal {number} ({signal.strsignal(number)})"
-        last = self._tail[-1].removeprefix("prebuilt: ") if self._tail else "it printed nothing"
+        headings = [
+            line for line in self._tail if not line[0].isspace()
+        ]  # a compiler indents the source that it quotes
+        last = (headings or self._tail or ["it printed nothing"])[-1].removeprefix("prebuilt: ")
         return f"{last} (exit status {status})"
 
     def failure(self, what: str, cause: str) -> ChildFailed:

@@ -65,6 +65,8 @@ class Environment:
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",
         }
+        if sys.dont_write_bytecode:
+            self.variables["PYTHONDONTWRITEBYTECODE"] = "1"
         self.facts = Built(python=platform.python_version(), numpy=toolchain.version_of("numpy") or "")
         self.settings = startup.Settings(self.cache, package, self.stand_in)
         if package:

@@ -37,6 +37,8 @@ def load(path: files.StrPath, device: str | None = None) -> object:
             raise
         except Exception as error:
             cause = "it does not load; compile it again with this tinygrad and this Python"
+            if not _suits(record, target=""):
+                cause = "this machine lacks the GPU that it was built for; check it here with prebuilt verify --load"
             raise IntegrityError(found, cause, "a pickle of this tinygrad", repr(error)) from error
 
 

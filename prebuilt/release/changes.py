@@ -1,6 +1,7 @@
 """Compares two sets of records. It reads JSON files and file sizes, and never unpickles."""
 
 import enum
+import itertools
 import json
 import os
 import re
@@ -80,7 +81,7 @@ def read(root: Path) -> dict[RecordPlace, Traits]:
 
 
 def compare(before: Mapping[RecordPlace, Traits], after: Mapping[RecordPlace, Traits]) -> list[Difference]:
-    differences = []
+    before, differences = _following_moves(before, after), []
     for place in sorted(before.keys() | after.keys()):
         old, new = before.get(place, {}), after.get(place, {})
         changes = [Change(*key, old.get(key), new.get(key)) for key in new | old if old.get(key) != new.get(key)]
@@ -93,6 +94,24 @@ def compare(before: Mapping[RecordPlace, Traits], after: Mapping[RecordPlace, Tr
             status = Status.CHANGED if changes else Status.UNCHANGED
         differences.append(Difference(place, status, changes))
     return differences
+
+
+def _following_moves(
+    before: Mapping[RecordPlace, Traits], after: Mapping[RecordPlace, Traits]
+) -> dict[RecordPlace, Traits]:
+    """`before`, with the new paths of each record whose folder has since moved deeper, as into openpilot/."""
+    followed = dict(before)
+    for old, new in itertools.product(sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())):
+        if (
+            old in followed
+            and new not in followed
+            and old.name == new.name
+            and new.folder.endswith(os.sep + old.folder)
+        ):
+            shift, followed[new] = new.folder.removesuffix(old.folder), {}
+            for (part, name), value in followed.pop(old).items():
+                followed[new][part, shift + name if (part, shift + name) in after[new] else name] = value
+    return followed
 
 
 def _each(part: Part, values: Mapping[str, Value]) -> Iterator[_Trait]:

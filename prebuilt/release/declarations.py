@@ -32,8 +32,9 @@ def declaration_faults(root: str, arguments: Sequence[str]) -> list[str]:
 def _ask(root: str, arguments: Sequence[str]) -> tuple[list[str], str]:
     """Run `scons prebuilt-verify`. Returns the faults that it found, or else why it could not read the rules."""
     command = [sys.executable, "-m", "SCons", "-Q", *arguments, _ALIAS]
+    variables = os.environ | ({"PYTHONDONTWRITEBYTECODE": "1"} if sys.dont_write_bytecode else {})
     result = subprocess.run(
-        command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        command, cwd=root, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
     if not result.returncode:
         return [], ""

@@ -59,6 +59,8 @@ def switch(host: Host, added_flags: str | None) -> Iterator[str]:
     if text != before:
         durable.replace(path, text.encode())
         yield f"wrote {settings.PATH}, which is yours to edit"
+    if added_flags:
+        yield f"the device's builds now get the flags {added_flags}"
     if not is_switched(host) or own_files.is_as_written(host.site / SITE_INIT):
         yield own_files.write(host.root, host.site / SITE_INIT, own_files.template("site_init"))
     if host.check_script and (models := host.check_script.with_name("models")).is_dir():
