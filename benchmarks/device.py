@@ -1,6 +1,7 @@
 """A device's boots, on the tests' virtual one: the toy fork, switched and as it was."""
 
 import runpy
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ toy_model = runpy.run_path(str(PROJECT / "examples/fork/set_up.py"))["toy_model"
 
 
 class Fork:
-    def __init__(self, folder: Path, switched: bool) -> None:
+    def __init__(self, folder: Path, switched: bool, options: Options) -> None:
         self.pc = Tree(folder / "pc")
         self.pc.variables |= {
             f"GIT_{who}_{what}": "bench" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")
@@ -29,6 +30,8 @@ class Fork:
         self.device = virtual_device.VirtualDevice(
             folder / "device", virtual_device.make_toy_fork(self.pc.root, switched)
         )
+        shutil.rmtree(self.pc.root / "tinygrad_repo/tinygrad")
+        self.pc.add_tinygrad(options.tinygrad)  # with as many files as a fork's submodule has
         self.seed = 100
         if switched:
             self.pc.run(
@@ -77,7 +80,7 @@ def run(scratch: Path, options: Options) -> None:
     if reason := virtual_device.lacking():
         print(f"left out: {reason}", file=sys.stderr)
         return
-    forks = ours, stock = Fork(scratch / "switched", True), Fork(scratch / "stock", False)
+    forks = ours, stock = Fork(scratch / "switched", True, options), Fork(scratch / "stock", False, options)
 
     def seconds(rounds: int, boot: Callable[[Fork], float]) -> list[float]:
         return medians(options.rounds or rounds, *(lambda fork=fork: boot(fork) for fork in forks))
