@@ -169,6 +169,14 @@ def test_an_old_record_of_a_rule_with_another_script_is_left_to_the_fork(vector)
     assert f"{NAME}_tinygrad.pkl: left to SCons: the prebuilt_check.json beside it" in listed and "taken" not in listed
 
 
+def test_a_bad_setting_for_an_old_record_names_its_file(vector):
+    vector.write("selfdrive/modeld/SConscript", stock_rules(QCOM_FLAGS))
+    vector.write("SConstruct", SCONSTRUCT % "")
+    vector.prebuilt("init", "--write")
+    vector.write("site_scons/prebuilt.toml", "qualify = 'Agreement'")
+    assert "site_scons/prebuilt.toml: unknown value of qualify 'Agreement'" in vector.refused()
+
+
 def test_init_upgrades_its_own_files_and_keeps_the_users(vector):
     shim = "site_scons/site_tools/prebuilt_models.py"
     vector.write(SCRIPT, "MODEL_NAMES = ['a', 'b']\n")

@@ -281,6 +281,21 @@ def test_settings_add_to_the_devices_rules_and_depends_counts(tree):
     assert tree.compiled() == [] and tree.compiled(V="1") == ["cpu/a"] and not (tree / MODELS / "c.pkl").is_symlink()
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("qualify = 'Agreement'", "unknown value of qualify 'Agreement'; did you mean 'agreement'?"),
+        ("ignore = ['']", "ignore takes path patterns"),
+        ("ignore_imports = ['a/b.py']", "ignore_imports takes module names"),
+        ("samples = 'samples'", "a: samples and thresholds are for qualify='agreement'"),
+        ("work_groups = 'table.json'", "a: work_groups is for profile='qcom-ir3'"),
+    ],
+)
+def test_a_bad_value_in_the_settings_names_their_file(tree, setting, cause):
+    switched(tree, "rule('a', sources=['a.onnx'])").write(SETTINGS, setting)
+    assert f"{SCONSCRIPT}, with the settings in {SETTINGS}: {cause}" in tree.refused()
+
+
 def test_builds_follow_upstreams_move_with_no_compile(fork):
     fork.git("switch", "-qc", "upstream", "HEAD^")
     for name in fork.git("ls-files", "selfdrive").split():

@@ -47,8 +47,11 @@ def declare(env: Environment, folder: str, name: str, taken: list[HostRule], set
     lifted = {path: actions.lift(env, " && ".join(rule.lines).replace("$", "$$")) for path, rule in rules.items()}
     if pickle not in rules or any(_arguments(root, lifted[path].line) != expected[path] for path in rules):
         return False
+    from prebuilt.tool.model import model
+
     chosen = settings.of([pickle])
-    env.PrebuiltModel(
+    model(
+        env,
         node_at(env, onnx),
         compiler=node_at(env, compiler),
         metadata_script=node_at(env, script),

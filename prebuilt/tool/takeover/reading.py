@@ -16,7 +16,7 @@ from prebuilt.tool.takeover.choosing import Choice
 from prebuilt.tool.takeover.declaring import DEVICE, PC
 from prebuilt.tool.takeover.describing import HostRule, describe
 from prebuilt.tool.takeover.recording import Recording
-from prebuilt.tool.takeover.settings import ForkSettings
+from prebuilt.tool.takeover.settings import ForkSettings, naming_files
 
 Read = Callable[[dict[str, Argument]], Argument]  # reads the file, with these exports laid over its own
 
@@ -44,7 +44,8 @@ class Takeover:
                 left_rules.keep_from_links(call, rule, {path for each in here.taken for path in each.paths})
         committed = declaring.for_the_gpu((here if self.is_device else there).taken)
         local = [rule for rule in here.taken if not (self.is_device and rule in committed)]
-        selections = self._declare(committed, local, there)
+        with naming_files(self.name):
+            selections = self._declare(committed, local, there)
         for call, rule in zip(recording.calls, ours, strict=True):
             links = [each.nodes for each in selections if each.folder == os.path.realpath(rule.folder)]
             declaring.stand_for(self.env, call.targets, links)
@@ -86,7 +87,9 @@ class Takeover:
         for folder, spec, name in old_records.recorded_in_place(self.run, [*devices, *ours]):
             paths = [os.path.join(folder, output) for output in spec.outputs]
             taken = choosing.choose(devices, self.settings, {}).taken
-            if old_records.declare(self.env, folder, name, taken, self.settings):
+            with naming_files(self.name):
+                is_declared = old_records.declare(self.env, folder, name, taken, self.settings)
+            if is_declared:
                 settled.update(paths)
             else:
                 excluded |= dict.fromkeys(paths, f"the {check_file.NAME} beside it is kept by the fork's own rules")

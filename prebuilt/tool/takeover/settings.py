@@ -1,8 +1,9 @@
 """site_scons/prebuilt.toml: what a fork adds to the rules that are taken over."""
 
+import contextlib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -52,3 +53,12 @@ class ForkSettings:
             if any(pattern and PurePath(path).match(pattern) for path in outputs):
                 merged |= table | {"flags": f"{merged.get('flags', '')} {table.get('flags', '')}"}
         return typed.parse(RuleSettings, merged, PATH)
+
+
+@contextlib.contextmanager
+def naming_files(sconscript: str) -> Iterator[None]:
+    """Say where a refused value is from. The builders check the values, and know of neither file."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{sconscript}, with the settings in {PATH}: {error.cause}", error.cure) from None
