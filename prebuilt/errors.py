@@ -86,3 +86,12 @@ def naming(path: object) -> Iterator[None]:
         if error.errno and not error.filename:
             error.filename = str(path)
         raise
+
+
+@contextlib.contextmanager
+def prefixed(place: str, kind: type[PrebuiltError] = PrebuiltError) -> Iterator[None]:
+    """Put `place` before the cause of an error of this kind, for code that does not know where its input is from."""
+    try:
+        yield
+    except kind as error:
+        raise kind(f"{place}: {error.cause}", error.cure) from None

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from prebuilt.console import Interrupted
-from prebuilt.errors import Misfit, PrebuiltError
+from prebuilt.errors import Misfit, PrebuiltError, prefixed
 from prebuilt.inputs import onnx
 from prebuilt.jobs import model_checks, references
 from prebuilt.jobs.child import DIVIDED, KILLED, ChildFailed
@@ -130,11 +130,9 @@ def _model(job: Job, described: onnx.Model, pickle: Path, metadata: Path) -> Sta
     declaration, original = job.declaration, job.model_copy()
     shapes, all_outputs = job.recipe.get("input_shapes", {}), job.recipe.get("all_outputs", False)
     interface = onnx.as_called(described.inputs, shapes, declaration.onnx)
-    try:
+    with prefixed(declaration.onnx):
         onnx_storage.refuse_empty_inputs(original)
         source = onnx_storage.mended(original, job.stage.path / "mended", shapes)
-    except PrebuiltError as error:
-        raise PrebuiltError(f"{declaration.onnx}: {error.cause}", error.cure) from None
     integers = [name for name, value in interface.items() if "int" in value.dtype]
     samples = declaration.qualification and samples_path(declaration, declaration.qualification)
     size = sum(os.path.getsize(original.parent / name) for name in (original.name, *described.external))

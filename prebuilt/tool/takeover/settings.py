@@ -1,13 +1,13 @@
 """site_scons/prebuilt.toml: what a fork adds to the rules that are taken over."""
 
-import contextlib
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from prebuilt.errors import UsageError, unknown
+from prebuilt.errors import UsageError, prefixed, unknown
 from prebuilt.records import flags
 from prebuilt.storage import documents, typed
 
@@ -38,12 +38,10 @@ class ForkSettings:
             raise UsageError(f"{PATH} is not TOML: {error}", "mend it") from None
         self.by_output = typed.parse(dict[str, dict[str, Any]], self.shared.pop(_BY_OUTPUT, {}), PATH, _BY_OUTPUT)
         for table in (self.shared, *self.by_output.values()):
-            try:
+            with prefixed(PATH, UsageError):
                 for name in sorted(table.keys() - set(RuleSettings._fields)):
                     raise unknown("setting", name, RuleSettings._fields)
                 flags.parse(table.get("flags"))
-            except UsageError as error:
-                raise UsageError(f"{PATH}: {error.cause}", error.cure) from None
             typed.parse(RuleSettings, table, PATH)
 
     def of(self, outputs: list[str]) -> RuleSettings:
@@ -55,10 +53,6 @@ class ForkSettings:
         return typed.parse(RuleSettings, merged, PATH)
 
 
-@contextlib.contextmanager
-def naming_files(sconscript: str) -> Iterator[None]:
+def naming_files(sconscript: str) -> AbstractContextManager[None]:
     """Say where a refused value is from. The builders check the values, and know of neither file."""
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{sconscript}, with the settings in {PATH}: {error.cause}", error.cure) from None
+    return prefixed(f"{sconscript}, with the settings in {PATH}", UsageError)

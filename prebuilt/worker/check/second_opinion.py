@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 from typing import NamedTuple
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import PrebuiltError, prefixed
 from prebuilt.inputs import onnx
 from prebuilt.jobs.tasks.jits import PROBED, Consult
 from prebuilt.onnx import onnx_storage
@@ -32,10 +32,8 @@ def consult(request: Consult) -> list[str]:
     for path in request.notes.glob(f"*{PROBED}"):
         probed = pickle.loads(path.read_bytes())
         if source := request.sources.get(probed.digest):
-            try:
+            with prefixed(source.name):
                 agrees[probed.digest] = _agrees(probed, source, request) and agrees.get(probed.digest, True)
-            except PrebuiltError as error:
-                raise PrebuiltError(f"{source.name}: {error.cause}", error.cure) from None
     return [digest for digest in agrees if agrees[digest]]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from prebuilt import machine
 from prebuilt.build.executor import Local
 from prebuilt.console import Console
-from prebuilt.errors import PrebuiltError, UsageError
+from prebuilt.errors import PrebuiltError, UsageError, prefixed
 from prebuilt.inputs.observed import follow
 from prebuilt.jobs import observing, references
 from prebuilt.jobs.job import Job
@@ -56,14 +56,12 @@ def _send(
         conversation = Conversation(channel, console.tick, on_message)
         return conversation.run(typed.to_json(request), bundle, settings.get("cache"), outputs)
 
-    try:
+    with prefixed(f"on {parts.hostname}"):
         if parts.scheme == "ssh":
             answer = ssh.run(parts, settings.get("python"), talk)
         else:
             answer = pool.run(parts, kinds, talk, console.tick, console.say)
         return typed.parse(Answer, answer, "its answer")
-    except PrebuiltError as error:
-        raise PrebuiltError(f"on {parts.hostname}: {error.cause}", error.cure) from None
 
 
 class Remote:

@@ -4,14 +4,12 @@ It steps in only where tinygrad would misread the file or fail. The script may a
 input constant, so most checks of the graph only explain a failure.
 """
 
-import contextlib
 import os
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prebuilt.errors import PrebuiltError
+from prebuilt.errors import prefixed
 from prebuilt.internals import onnx_runner
 from prebuilt.internals.patching import Patches
 from prebuilt.jobs.tasks.misfits import Check
@@ -37,7 +35,7 @@ def wrap(observer: Observer, module: Any) -> None:
             origins[runner] = _Origin()
             return
         path = Path(model_path)
-        with _naming(path):
+        with prefixed(path.name):
             source = onnx_storage.mended(path, Path(SETTINGS.scratch, f"mended-{os.urandom(6).hex()}"), {})
             try:
                 initialise(runner, model_path if source == path else source, *args, **kwargs)
@@ -56,7 +54,7 @@ def wrap(observer: Observer, module: Any) -> None:
             outputs = call(runner, inputs, *args, **kwargs)
         except Exception as error:
             if origin and origin.source and origin.source.exists():
-                with _naming(origin.source):
+                with prefixed(origin.source.name):
                     onnx_checks.explain(onnx_checks.check_file(origin.source), error, runner)
             raise
         if origin:
@@ -67,11 +65,3 @@ def wrap(observer: Observer, module: Any) -> None:
         patches = Patches()
         patches.wrap(module.OnnxRunner, "__init__", make)
         patches.wrap(module.OnnxRunner, "__call__", run)
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except PrebuiltError as error:
-        raise PrebuiltError(f"{path.name}: {error.cause}", error.cure) from None
