@@ -215,12 +215,15 @@ TASKS = {
 }
 
 _ON_A_DEVICE = "Run `scons --prebuilt-on=ssh://comma@DEVICE`."
+_COMPILE_AGAIN = "Run the `scons --prebuilt=force` command that ends the line."
 _UNSEEN = "This follows `cannot see which files are read by`. Do what that message says."
 # What to do about each message that holds these words, where its topic's advice does not fit.
 CURES = {
     "not compared with onnxruntime, which crashed": "The other checks still ran. Try another version of onnxruntime.",
     "not compared with onnxruntime: ": "The other checks still ran. Try another version of onnxruntime.",
-    "not pinned, since git ignores it": "A change to that file rebuilds nothing. Commit it, or add it to `ignore`.",
+    "not pinned, since git ignores it": (
+        "A change to that file rebuilds nothing. Add it to `ignore`, or commit it and run `scons --prebuilt=force`."
+    ),
     "an old record: ": "Run `prebuilt adopt`, and commit the new record.",
     "outputs only: ": "In the source tree, run `prebuilt adopt`, so that the next release has full records.",
     "absent, so not checked": "Nothing, in a release. In a source tree, restore the file from git.",
@@ -235,6 +238,9 @@ CURES = {
     "it needs another build first": "Mend that build: the lines above say why it was not made.",
     "bring it up to date": "Run the `scons` command that ends the line, and commit what it writes.",
     "has new kernels": _ON_A_DEVICE,
+    "not tried, because": "Run the command on the next line. It makes these too.",
+    "was never replayed": _COMPILE_AGAIN,
+    "was adopted and never run": _COMPILE_AGAIN,
     "to take kernels from": _ON_A_DEVICE,
     "its kernels cannot be used": "Restore the pickle from git, or build on a device.",
     "still need": _ON_A_DEVICE,

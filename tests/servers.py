@@ -15,6 +15,14 @@ import pytest
 from workspace import wait_for
 
 BIN = Path(sys.executable).parent
+# For PREBUILT_SSH. The far end is a process here, which is told that it has the GPU.
+SCRIPTED_SSH = """#!/bin/sh
+for word; do host=$command; command=$word; done
+echo "$host" >> "$HOME/logins"
+[ "$host" = off ] && { echo 'No route to host' >&2; exit 255; }
+[ "$host" = pc ] || export PREBUILT_DEVICES=QCOM
+PREBUILT_CACHE="$HOME/far" exec sh -c "$command"
+"""
 
 
 def free_port():

@@ -31,13 +31,6 @@ RULES = """
 for name in 'abc':
     env.PrebuiltCommand(f'models/{name}.pkl', ['compile.py', f'{name}.txt'], 'python3 $SOURCES $TARGET', profile='qcom')
 """
-SSH = """#!/bin/sh
-for word; do host=$command; command=$word; done
-echo "$host" >> "$HOME/logins"
-[ "$host" = off ] && { echo 'No route to host' >&2; exit 255; }
-[ "$host" = pc ] || export PREBUILT_DEVICES=QCOM
-PREBUILT_CACHE="$HOME/far" exec sh -c "$command"
-"""
 
 
 def new_kernels(*names):
@@ -61,7 +54,7 @@ def original(new_tree):
 @pytest.fixture
 def fork(new_tree, original):
     tree = new_tree(original)
-    tree.write("../ssh", SSH).chmod(0o755)
+    tree.write("../ssh", servers.SCRIPTED_SSH).chmod(0o755)
     tree.variables["PREBUILT_SSH"] = str(tree / "../ssh")
     return tree
 
@@ -116,6 +109,15 @@ def test_the_emulator_alone_does_what_it_can_and_ends_with_one_list(fork, argume
     ]
     follow(fork, output)
     fork.prebuilt("verify")
+
+
+def test_the_list_names_a_build_that_waits_for_one_of_them(fork):
+    fork.declare(RULES, "env.PrebuiltCommand('models/d.pkl', 'models/a.pkl', 'cp $SOURCE $TARGET', profile='qcom')")
+    fork.write("a.txt", new_kernels("E_4"))
+    output = fork.scons("--prebuilt-on=emulator", status=2)
+    assert "  a: 1 new kernel\nprebuilt: not tried, because a build that they need was not made: d\n" in output
+    follow(fork, output)
+    fork.scons("prebuilt-verify")
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_another_gpu_gets_no_advice_that_is_for_the_adreno(scripted):
     scripted.declare(WARP % ", profile='cuda'")
     output = scripted.scons()
     assert commands_in(output) == ["scons --prebuilt-on=ssh://USER@HOST"]
-    scripted.write("../ssh", SSH.replace("QCOM", "CUDA")).chmod(0o755)
+    scripted.write("../ssh", servers.SCRIPTED_SSH.replace("QCOM", "CUDA")).chmod(0o755)
     follow(scripted, output, PREBUILT_SSH=str(scripted / "../ssh"))
     scripted.prebuilt("verify")
 

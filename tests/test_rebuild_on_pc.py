@@ -10,6 +10,8 @@ from pathlib import Path
 import models
 import numpy as np
 import pytest
+from old_forks import MODELS, NAME, old_signature, write_old_record
+from workspace import QCOM_FLAGS
 
 from prebuilt.internals.qcom.programs import Donor
 from prebuilt.jobs.standalone import child_for
@@ -207,3 +209,18 @@ def test_reading_donors_runs_nothing(tmp_path):
 def test_a_placeholder_is_found_wherever_it_lies_in_a_file(before):
     binary = placeholders.for_source(SOURCE % ("E_4_4", 1))
     assert placeholders.names_in(io.BytesIO(bytes(before) + binary)) == {"E_4_4"}
+
+
+@pytest.mark.slow
+def test_prebuilt_adopt_cures_an_old_record_of_a_devices_pickle(adopted):
+    (adopted / MODELS).mkdir(parents=True)
+    for suffix in (".onnx", "_tinygrad.pkl", "_metadata.pkl"):
+        (adopted / f"models/m{suffix}").rename(adopted / MODELS / f"{NAME}{suffix}")
+    for name in ("SConstruct", "models/prebuilt_check.json"):
+        (adopted / name).unlink()
+    adopted.write("selfdrive/modeld/get_model_metadata.py", "")
+    write_old_record(adopted, old_signature(adopted, QCOM_FLAGS))
+    assert "prebuilt adopt upgrades it" in adopted.prebuilt("verify")
+    assert "; run prebuilt adopt" in adopted.prebuilt("package", "--out=../release.tar.gz", status=1)
+    adopted.prebuilt("adopt")
+    assert "prebuilt adopt" not in adopted.prebuilt("verify") + adopted.prebuilt("package", "--out=../release.tar.gz")

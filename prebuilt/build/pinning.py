@@ -47,7 +47,10 @@ def pin_dependencies(job: Job, known: Digests) -> Observed | None:
 def _notices(job: Job, sightings: Sightings, observed: Observed) -> Iterable[str]:
     yield from filter(None, [blind_spots(observed, job.declaration.acknowledged)])
     for name in observed.unpinned:
-        yield f"it uses {name}, which git ignores, so a change there rebuilds nothing; commit it, or add it to ignore="
+        yield (
+            f"it uses {name}, which git ignores, so a change there rebuilds nothing; "
+            "add it to ignore=, or commit it and run this again with --prebuilt=force"
+        )
     for name in sightings.unset:
         if name in job.invocation.variables:
             yield f"the compile reads {name}, but does not get it from env['ENV']; pass it in flags="

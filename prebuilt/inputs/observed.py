@@ -152,7 +152,8 @@ def _list_again(declaration: Declaration, recorded: Observed, listing: str) -> t
 def as_ignored(recorded: Observed, ignore: tuple[str, ...]) -> Observed:
     """What the compile would have recorded under these patterns."""
     names = {name for name in (*recorded.entries(), *recorded.absent) if matches(name, ignore)}
-    return observed.without(recorded, names - recorded.links.keys())._replace(ignore=ignore)
+    unpinned = tuple(name for name in recorded.unpinned if not matches(name, ignore))
+    return observed.without(recorded, names - recorded.links.keys())._replace(ignore=ignore, unpinned=unpinned)
 
 
 def files_matching(root: str, pattern: str) -> Iterable[str]:

@@ -22,6 +22,11 @@ def find_package(folder: str | None) -> str:
     is_package = os.path.basename(folder) == "tinygrad" and os.path.isfile(os.path.join(folder, "__init__.py"))
     if package := on_path([os.path.dirname(folder) if is_package else folder]):
         return package
+    if os.path.exists(os.path.join(folder, ".git")):  # git submodule update would find nothing to do
+        import shlex
+
+        cure = f"run git -C {shlex.quote(os.path.relpath(folder))} checkout HEAD -- tinygrad"
+        raise PrebuiltError(f"{os.path.basename(folder)} holds no tinygrad", cure)
     state = "is missing" if not os.path.isdir(folder) else "holds no tinygrad" if os.listdir(folder) else "is empty"
     raise PrebuiltError(f"{os.path.basename(folder)} {state}", "run git submodule update --init")
 

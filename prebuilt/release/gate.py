@@ -17,6 +17,7 @@ from prebuilt.records.built import Built, RanOn
 from prebuilt.records.record import ReceiptKind, Record
 from prebuilt.release.declarations import declaration_faults
 from prebuilt.storage.digests import Digests
+from prebuilt.verify import cures
 from prebuilt.verify.assess import Assessment
 from prebuilt.verify.tree import Tree, assess_tree
 
@@ -98,14 +99,14 @@ def _production_faults(found: Assessment, receipts: dict[ReceiptKind, evidence.S
 
 def _unaccounted_outputs(found: Assessment, built: Built) -> Iterator[str]:
     """Find unchecked outputs from the files, since an adopted or older record may not list what was left unchecked."""
+    cure = cures.compile_again(found)
     for name in found.declaration.outputs:
         path = os.path.join(found.declaration.folder, name)
         if hides_jit(path):
             yield f"production needs every JIT checked, and {name} was not: {COMPRESSED}"
         elif REPLAYED not in built.checks and holds_jit(path):
-            yield f"production needs every JIT checked, and {name} was never replayed; run scons --prebuilt=force"
+            yield f"production needs every JIT checked, and {name} was never replayed; {cure}"
         elif built.adopted and not built.ran_on:
-            cure = "run scons --prebuilt=force"  # it is fresh, so scons alone would reuse it
             yield f"production needs every output checked, and {name} was adopted and never run; {cure}"
 
 

@@ -36,7 +36,7 @@ def options_for(run: Run, env: Environment, outputs: Nodes, asked: Asked, declar
         when=asked.when,
         shares_key=recipes[_sketch(declaration)] > 1,
         scons=run.command,
-        leave_for_device=run.once("left", lambda: LeftForDevice(run.console, run.command)).add,
+        leave_for_device=run.once("left", lambda: LeftForDevice(run)).add,
     )
 
 

@@ -4,13 +4,13 @@ import atexit
 
 import SCons.Script
 
-from prebuilt.console import Console
+from prebuilt.tool.run import Run
 from prebuilt.verify import cures
 
 
 class LeftForDevice:
-    def __init__(self, console: Console, scons: str) -> None:
-        self.console, self.scons = console, scons
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self.reasons: dict[str, str] = {}
         atexit.register(self._list)
 
@@ -22,5 +22,7 @@ class LeftForDevice:
         if self.reasons:
             count = len(self.reasons)
             heading = "1 build still needs a device:" if count == 1 else f"{count} builds still need a device:"
-            rows = (f"  {label}: {reason}" for label, reason in sorted(self.reasons.items()))
-            self.console.warn("\n".join([heading, *rows, cures.on_a_device(self.scons)]))
+            rows = [f"  {label}: {reason}" for label, reason in sorted(self.reasons.items())]
+            if skipped := sorted(rule.intended.label for rule in self.run.rules.values() if rule.was_skipped):
+                rows.append(f"not tried, because a build that they need was not made: {', '.join(skipped)}")
+            self.run.console.warn("\n".join([heading, *rows, cures.on_a_device(self.run.command)]))

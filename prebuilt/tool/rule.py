@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from SCons.Action import Action
 from SCons.Builder import Builder
-from SCons.Node import NodeList
+from SCons.Node import NodeList, failed
 from SCons.Node.Python import Value
 from SCons.Scanner import ScannerBase
 
@@ -39,7 +39,7 @@ class Rule:
         self._assessed: tuple[object, Assessment | None] = (None, None)
         run, declaration, folder = self.run, asked.declaration, asked.folder
         self.placement = declaration.placement or Placement()  # a PrebuiltSelect adds to it
-        self.is_passed_over = False
+        self.is_passed_over = self._has_acted = False
         if run.local_folders.setdefault(declaration.folder, self.placement.local) != self.placement.local:
             raise UsageError(
                 f"{folder} would hold committed builds and commit=False ones, which cannot share a check file",
@@ -182,7 +182,13 @@ class Rule:
             return False
         return not run.snapshot.has_stage(found.declaration.folder)
 
+    @property
+    def was_skipped(self) -> bool:
+        """Whether SCons left it out, because something that it depends on failed."""
+        return self.nodes[0].get_state() == failed and not self._has_acted and not self.is_idle
+
     def act(self) -> Failure | None:
+        self._has_acted = True
         if self.is_idle:
             return None
         if (found := self.assessment()) and self._has_nothing_to_do(found):

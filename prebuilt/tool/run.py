@@ -36,6 +36,9 @@ class DeclaredRule(Protocol):
     @property
     def intended(self) -> Declaration: ...
 
+    @property
+    def was_skipped(self) -> bool: ...
+
 
 class _SConsConsole(Console):
     """Lets our threads see Ctrl-C through a wake-up pipe. SCons catches the signal, and waits for running actions."""

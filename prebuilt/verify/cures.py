@@ -36,11 +36,20 @@ def cure(found: Assessment, scons: str = "") -> str:
         return other_device
     here = f"{scons} prebuilt"  # name our alias, since the default targets may leave this build out
     if judged.state is State.UNLOADABLE:  # its inputs are as recorded, so scons alone would reuse it
-        here = scons = f"{scons} --prebuilt=force {shlex.quote(_target(found))}"
+        here = scons = _forced(found, scons)
     gpu = "" if judged.state is State.UNTIDY else _absent_gpu(found)
     steps = [] if judged.has_good_bytes else [obstacles.inputs_in_lfs(found)]
     steps.append(elsewhere(found, gpu, scons) if gpu else f"bring it up to date, and commit the result: {here}")
     return "\n".join(filter(None, steps))
+
+
+def compile_again(found: Assessment) -> str:
+    """The next step for a fresh build that must be compiled anyway."""
+    scons = _scons_for(found.declaration.root)
+    if not scons or isinstance(kinds.spec_of(found.facts.recipe), kinds.Pinned):
+        return "no rule here compiles it, so build it again where it was made"
+    forced, gpu = _forced(found, scons), _absent_gpu(found)
+    return _on_a_machine_with(gpu, forced) if gpu else f"compile it again: {forced}"
 
 
 def _absent_gpu(found: Assessment) -> str:
@@ -50,11 +59,15 @@ def _absent_gpu(found: Assessment) -> str:
 
 def elsewhere(found: Assessment, gpu: str, scons: str) -> str:
     """The next step for a build whose GPU is not in this machine."""
-    if gpu != "QCOM":
-        return f"build it on a machine with a {gpu} GPU: {scons} --prebuilt-on=ssh://USER@HOST"
     if not _may_be_emulated(found):
-        return on_a_device(scons)
+        return _on_a_machine_with(gpu, scons)
     return f"rebuild it here, if it has no new kernel: {scons} --prebuilt-on=emulator\nor {on_a_device(scons)}"
+
+
+def _on_a_machine_with(gpu: str, scons: str) -> str:
+    if gpu == "QCOM":
+        return on_a_device(scons)
+    return f"build it on a machine with a {gpu} GPU: {scons} --prebuilt-on=ssh://USER@HOST"
 
 
 def on_a_device(scons: str) -> str:
@@ -80,7 +93,8 @@ def _scons_for(root: str) -> str:
     return "scons" if place == os.curdir else f"scons -C {shlex.quote(place)}"
 
 
-def _target(found: Assessment) -> str:
-    """The build's first output, spelled as an SCons target."""
+def _forced(found: Assessment, scons: str) -> str:
+    """The command that compiles this build, and names its first output so that the others are left alone."""
     path = os.path.join(found.declaration.folder, found.declaration.outputs[0])
-    return os.path.relpath(path if os.path.exists(path) else path + files.MANIFEST, found.declaration.root)
+    target = os.path.relpath(path if os.path.exists(path) else path + files.MANIFEST, found.declaration.root)
+    return f"{scons} --prebuilt=force {shlex.quote(target)}"

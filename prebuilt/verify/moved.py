@@ -3,12 +3,13 @@
 import os
 import re
 
-from prebuilt.inputs.declaration import is_inside
+from prebuilt.inputs.declaration import Declaration, is_inside
 from prebuilt.protocol import ROOT
 from prebuilt.records import record as records
 from prebuilt.records.observed import Observed
 from prebuilt.records.recipe import Recipe
 from prebuilt.records.record import Record
+from prebuilt.storage import files
 
 _PATH_IN_COMMAND = re.compile(rf"""(?:(?<={ROOT}/)|(?<=[\s"'=]))[\w.][\w./+-]*""")
 
@@ -28,6 +29,15 @@ def followed(record: Record, folder: str, root: str) -> Record:
         receipts=record.receipts,
         observed=record.observed and move.observed(record.observed),
     )
+
+
+def where_sources_went(declaration: Declaration, record: Record, absent: list[str]) -> str:
+    """The top folder that now holds a selected build's absent inputs, or ""."""
+    selected_in, root = record.layout.placement.selected_in, declaration.root
+    if not selected_in or declaration.path(selected_in) == declaration.folder:  # a strip has put it there
+        return ""
+    tops = (top for top in sorted(os.listdir(root)) if os.path.isdir(os.path.join(root, top, selected_in)))
+    return next((top for top in tops if any(files.exists(os.path.join(root, top, name)) for name in absent)), "")
 
 
 class _Move:

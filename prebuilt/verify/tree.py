@@ -9,7 +9,7 @@ from prebuilt.errors import PrebuiltError, UsageError, explain
 from prebuilt.inputs.declaration import Declaration
 from prebuilt.inputs.snapshot import Snapshot
 from prebuilt.protocol import STAGE_PREFIX
-from prebuilt.records import check_file
+from prebuilt.records import check_file, recipe
 from prebuilt.records.record import AnyRecord, Record
 from prebuilt.storage import files, links
 from prebuilt.storage.digests import Digests
@@ -54,7 +54,20 @@ def assess_tree(paths: Iterable[str], digests: Digests, tinygrad: str | None = N
 
     labels = Counter(each.label for each, _ in declared)
     declared = [(each._replace(has_namesake=labels[each.label] > 1), record) for each, record in declared]
-    return Tree(assess_together(declared, snapshot), unreadable)
+    return Tree(list(map(_unless_left_behind, assess_together(declared, snapshot))), unreadable)
+
+
+def _unless_left_behind(found: Assessment) -> Assessment:
+    """Fail a build whose sources upstream has moved without it. Their absence would make it look packaged."""
+    absent = [name for name, digest in recipe.inputs(found.facts.recipe).items() if not digest]
+    if not absent or not isinstance(found.record, Record):
+        return found
+    from prebuilt.verify.moved import where_sources_went
+
+    if not (top := where_sources_went(found.declaration, found.record, absent)):
+        return found
+    fault = f"its sources have moved into {top}/; run scons, which moves the build there too"
+    return found.given(found.facts._replace(input_faults=(fault,)))
 
 
 def assess_file(path: str, digests: Digests, tinygrad: str | None = None) -> Tree:
