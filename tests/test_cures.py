@@ -208,3 +208,22 @@ def test_each_extra_that_a_message_names_exists():
     extras = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     named = set(re.findall(r"pip install '\.\[(\w+)\]'", (PROJECT / "docs/messages.md").read_text()))
     assert named == extras.keys() - {"tinygrad"}
+
+
+def test_declaring_the_device_of_a_build_that_is_in_the_selections_way(scripted):
+    rule = "env.PrebuiltCommand('models/%s/warp.pkl', 'compile.py', 'python3 $SOURCE $TARGET', %s)"
+    scripted.declare(rule % (".", "profile='qcom'"))
+    scripted.scons(PREBUILT_DEVICES="QCOM")
+    laptop, car = rule % ("cpu", "profile='cpu', commit=False"), rule % ("qcom", "profile='qcom'")
+    scripted.declare(f"env.PrebuiltSelect('models', [{laptop}])")
+    assert "declare it for that device, and scons moves it" in scripted.scons(status=2)
+    scripted.declare(f"env.PrebuiltSelect('models', [{car}, {laptop}])")
+    assert "qcom/warp moved there" in scripted.scons() and "qcom/warp: OK" in scripted.prebuilt("verify")
+
+
+def test_saying_whether_a_name_is_a_folder_or_a_branch(scripted):
+    scripted.scons()
+    scripted.commit()
+    scripted.git("branch", "models")
+    for spelling in re.search(r"write (\S+) or (\S+)", scripted.prebuilt("diff", "models", status=2)).groups():
+        assert "both a path" not in scripted.prebuilt("diff", spelling, spelling)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import models
 import numpy as np
+import onnx
 import pytest
 from old_forks import MODELS, NAME, old_signature, write_old_record
 from workspace import QCOM_FLAGS
@@ -212,15 +213,18 @@ def test_a_placeholder_is_found_wherever_it_lies_in_a_file(before):
 
 
 @pytest.mark.slow
-def test_prebuilt_adopt_cures_an_old_record_of_a_devices_pickle(adopted):
+@pytest.mark.parametrize("has_external_data", [False, True])
+def test_prebuilt_adopt_cures_an_old_record_of_a_devices_pickle(adopted, has_external_data):
     (adopted / MODELS).mkdir(parents=True)
     for suffix in (".onnx", "_tinygrad.pkl", "_metadata.pkl"):
         (adopted / f"models/m{suffix}").rename(adopted / MODELS / f"{NAME}{suffix}")
     for name in ("SConstruct", "models/prebuilt_check.json"):
         (adopted / name).unlink()
     adopted.write("selfdrive/modeld/get_model_metadata.py", "")
+    source = adopted / MODELS / f"{NAME}.onnx"
+    onnx.save(onnx.load(source), source, save_as_external_data=has_external_data, location="w.data")
     write_old_record(adopted, old_signature(adopted, QCOM_FLAGS))
-    assert "prebuilt adopt upgrades it" in adopted.prebuilt("verify")
-    assert "; run prebuilt adopt" in adopted.prebuilt("package", "--out=../release.tar.gz", status=1)
+    assert "prebuilt adopt" in adopted.prebuilt("verify", status=int(has_external_data))
+    assert "prebuilt adopt" in adopted.prebuilt("package", "--out=../release.tar.gz", status=1)
     adopted.prebuilt("adopt")
     assert "prebuilt adopt" not in adopted.prebuilt("verify") + adopted.prebuilt("package", "--out=../release.tar.gz")
